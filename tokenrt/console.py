@@ -1,0 +1,32 @@
+"""Messages and progress, on standard error so that results can be piped."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+Item = TypeVar("Item")
+
+# Labels and file names are users' text: never markup.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    console.print(message)
+
+
+def progress(items: Iterable[Item], title: str, total: int | None = None) -> Iterable[Item]:
+    return track(
+        items, title, total=total, console=console, transient=True, disable=not console.is_terminal
+    )
+
+
+@contextmanager
+def stage(title: str) -> Iterator[None]:
+    say(f"{title} ...")
+    start = time.perf_counter()
+    yield
+    console.print(f"  done in {time.perf_counter() - start:.1f} s", style="dim")

@@ -1,0 +1,1 @@
+"""Images, labelled folders and the metrics measured on them."""

@@ -1,0 +1,62 @@
+"""Class names: reading them, and matching a data set's to a model's."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenrt.errors import TokenrtError
+
+SYNSET = re.compile(r"n\d{8}\b\s*")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise TokenrtError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_labels(path: Path) -> list[str]:
+    """One class on each line that is not blank."""
+    labels = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    if not labels:
+        raise TokenrtError(f"{path} names no classes. Write one on each line.")
+    if "\0" in "".join(labels):
+        raise TokenrtError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return labels
+
+
+def display_name(label: str) -> str:
+    """`n01440764 tench, Tinca tinca` is shown as `tench`."""
+    if synset := SYNSET.match(label):
+        return label[synset.end() :].split(",")[0].replace("_", " ") or label
+    return label
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+
+
+def match_labels(names: Sequence[str], labels: Sequence[str], where: Path) -> list[int]:
+    """Each name's index among a model's labels: by the label, its synset or its name."""
+    known: dict[str, set[int]] = {}
+    for index, label in enumerate(labels):
+        synset = SYNSET.match(label)
+        for alias in (label, display_name(label), synset.group() if synset else label):
+            known.setdefault(plain(alias), set()).add(index)
+    indices = []
+    for name in names:
+        synset = SYNSET.match(name)
+        found = known.get(plain(synset.group() if synset else name), set())
+        if len(found) > 1:
+            options = " and ".join(repr(labels[index]) for index in sorted(found))
+            raise TokenrtError(f"The class {name!r} in {where} could be {options}. Use one.")
+        if not found:
+            sample = ", ".join(labels[:5]) + (", ..." if len(labels) > 5 else "")
+            raise TokenrtError(
+                f"The class {name!r} in {where} is not one of the model's ({sample}). "
+                "Rename it, or give the model's own LABELS."
+            )
+        indices += found
+    return indices

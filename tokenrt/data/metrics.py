@@ -1,0 +1,51 @@
+"""Top-1 and mIoU from per-image counts, and paired intervals on their differences."""
+
+import numpy as np
+
+from tokenrt.data.masks import VOID
+from tokenrt.preprocess import resize_mask
+
+
+def overlap_counts(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
+    """(3, classes): each class's right pixels, its union and its true pixels. Void is left out."""
+    labelled = truth != VOID
+    predicted, truth = predicted[labelled], truth[labelled]
+    right = np.bincount(truth[predicted == truth], minlength=classes)
+    true = np.bincount(truth, minlength=classes)
+    return np.stack([right, true + np.bincount(predicted, minlength=classes) - right, true])
+
+
+def count(output: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
+    """Counts for a class map, or for logits: as one class, whose IoU is then top-1."""
+    if not truth.ndim:
+        return np.array([[output.argmax() == truth and np.isfinite(output).all()], [1], [1]])
+    return overlap_counts(resize_mask(output.astype(np.uint8), truth.shape), truth, classes)
+
+
+def class_iou(total: np.ndarray) -> np.ndarray:
+    """Points of IoU from summed counts, (..., 3, classes). NaN for a class that is never true."""
+    right, union, true = np.moveaxis(total, -2, 0)
+    return np.where(true > 0, 100 * right / np.maximum(union, 1), np.nan)
+
+
+def score(counts: np.ndarray) -> float:
+    """Points of top-1 or mIoU, from (images, 3, classes)."""
+    return float(np.nanmean(class_iou(counts.sum(0))))
+
+
+def paired_drop(reference: np.ndarray, other: np.ndarray) -> tuple[float, float, float]:
+    """The drop in score and its 95% interval, by a seeded bootstrap over the same images."""
+    images = len(reference)
+    random = np.random.default_rng(0)
+    both = np.stack([reference, other], 1).astype(np.float64)  # (images, 2, 3, classes)
+    drops = []
+    for _ in range(1000):
+        total = np.tensordot(random.exponential(size=images), both, 1)
+        scores = np.nanmean(class_iou(total * 1e6), -1)  # scaled, as weights may be under 1
+        drops.append(scores[0] - scores[1])
+    low, high = np.percentile(drops, [2.5, 97.5])
+    drop = score(reference) - score(other)
+    if reference.shape[-1] == 1:
+        # Resampling cannot show flips that were never seen: the rule of three bounds them.
+        low, high = min(low, drop - 300 / images), max(high, drop + 300 / images)
+    return drop, float(low), float(high)

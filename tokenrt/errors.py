@@ -1,0 +1,23 @@
+"""The one exception that users see, and the limits that raise it."""
+
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_INPUT_SIDE = 2048
+MAX_BATCH = 256
+MAX_BATCH_PIXELS = 64 * 1024 * 1024  # keeps every kernel's offsets inside 32 bits
+
+
+class TokenrtError(Exception):
+    """A failure whose message names the cause and the next step."""
+
+
+def check_input_limits(size: tuple[int, int], batch: int = 1) -> None:
+    height, width = size
+    if not (32 <= min(size) and max(size) <= MAX_INPUT_SIDE):
+        raise TokenrtError(f"SIZE is {height}x{width}; each side must be 32 to {MAX_INPUT_SIDE}.")
+    if not 1 <= batch <= MAX_BATCH:
+        raise TokenrtError(f"BATCH is {batch}; it must be 1 to {MAX_BATCH}.")
+    if batch * height * width > MAX_BATCH_PIXELS:
+        raise TokenrtError(
+            f"{batch} images of {height}x{width} are past the limit of {MAX_BATCH_PIXELS:,} "
+            "pixels in a batch. Lower BATCH or SIZE."
+        )

@@ -1,0 +1,68 @@
+"""Frames to network inputs and masks back: one path for training, calibration and inference."""
+
+from typing import Literal
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from tokenrt.errors import MAX_IMAGE_PIXELS, TokenrtError
+
+Task = Literal["classification", "segmentation"]
+Size = tuple[int, int]  # height, width
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+def as_bgr(frame: np.ndarray) -> np.ndarray:
+    """A grey, BGR or BGRA uint8 image as BGR."""
+    if not isinstance(frame, np.ndarray):
+        raise TokenrtError(f"A frame must be a NumPy array, not {type(frame).__name__}.")
+    if frame.dtype != np.uint8:
+        raise TokenrtError(f"A frame must be uint8 (0 to 255), not {frame.dtype}.")
+    channels = frame.shape[2] if frame.ndim == 3 else 1
+    if frame.ndim not in (2, 3) or channels not in (1, 3, 4) or frame.size == 0:
+        raise TokenrtError(f"A frame must be HxW, HxWx3 or HxWx4, not {frame.shape}.")
+    if frame.shape[0] * frame.shape[1] > MAX_IMAGE_PIXELS:
+        raise TokenrtError(f"A {frame.shape} frame is past the limit, {MAX_IMAGE_PIXELS:,} pixels.")
+    if channels == 3:
+        return frame
+    return cv2.cvtColor(frame, cv2.COLOR_GRAY2BGR if channels == 1 else cv2.COLOR_BGRA2BGR)
+
+
+def preprocess(frame: np.ndarray, task: Task, size: Size) -> np.ndarray:
+    """The network's input, (height, width, 3) BGR uint8. Normalisation is in the graph."""
+    frame = as_bgr(frame)
+    return _resize_and_crop(frame, size) if task == "classification" else resize(frame, size)
+
+
+def resize(frame: np.ndarray, size: Size) -> np.ndarray:
+    """Bilinear, after halving each axis until it is within 2x, so that nothing aliases."""
+    while True:
+        height, width = (
+            now // 2 if now > 2 * wanted else now
+            for now, wanted in zip(frame.shape[:2], size, strict=True)
+        )
+        if (height, width) == frame.shape[:2]:
+            return cv2.resize(frame, size[::-1])
+        frame = cv2.resize(frame, (width, height))
+
+
+def resize_mask(mask: np.ndarray, size: Size) -> np.ndarray:
+    # INTER_NEAREST would shift the mask by half a source pixel.
+    return cv2.resize(mask, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+
+
+def _resize_and_crop(frame: np.ndarray, size: Size) -> np.ndarray:
+    """ImageNet's evaluation transform, computing only the pixels that the crop keeps."""
+    height, width = frame.shape[:2]
+    zoom = max(int(size[0] * 256 / 224) / height, int(size[1] * 256 / 224) / width)
+    full_height, full_width = int(height * zoom + 1e-6), int(width * zoom + 1e-6)
+    top, left = round((full_height - size[0]) / 2), round((full_width - size[1]) / 2)
+    while min(frame.shape[0] / full_height, frame.shape[1] / full_width) >= 4:
+        # Halving is cheap, and the bicubic filter's last 2x hides it.
+        frame = cv2.resize(frame, (frame.shape[1] // 2, frame.shape[0] // 2))
+    y, x = frame.shape[0] / full_height, frame.shape[1] / full_width
+    box = (left * x, top * y, min((left + size[1]) * x, width), min((top + size[0]) * y, height))
+    return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BICUBIC, box))
