@@ -1,0 +1,1 @@
+"""The host's side: models, training and the stages that make a bundle."""

@@ -1,0 +1,113 @@
+"""Weights files: ours, which describe themselves, and other people's checkpoints."""
+
+import argparse
+import json
+import math
+import pickle
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from pipeline.catalogue import ModelSpec
+from pipeline.models.ceit import PATCH, resize_positions
+from pipeline.models.network import Network, new_network
+from pipeline.weights_card import FORMAT, is_safetensors, read_card
+from tokenrt.errors import TokenrtError
+from tokenrt.files import write_whole
+from tokenrt.preprocess import Size
+
+State = dict[str, Tensor]
+
+
+def head_name(spec: ModelSpec) -> str:
+    return "fc" if spec.family == "resnet" else "head"
+
+
+def read_state(path: Path) -> State:
+    content: Any
+    try:
+        if is_safetensors(path):
+            content = safetensors.torch.load_file(path)
+        else:
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise TokenrtError(
+            f"{path} is not a checkpoint of plain tensors, and loading it could run code. "
+            "Save its state_dict alone."
+        ) from None
+    except Exception as error:  # each of torch's readers fails in its own way
+        raise TokenrtError(f"Cannot read the weights {path}: {error!r:.200}") from error
+    for key in ("model", "state_dict"):
+        if isinstance(content, dict) and isinstance(content.get(key), dict):
+            content = content[key]
+    if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
+        raise TokenrtError(f"{path} holds no state_dict, by itself or under `model`.")
+    state = {
+        name.removeprefix("module.").removeprefix("_orig_mod."): tensor.float()
+        for name, tensor in content.items()
+        if not name.endswith("num_batches_tracked")
+    }
+    for name, tensor in state.items():
+        if not tensor.isfinite().all():
+            raise TokenrtError(
+                f"{name} in {path} holds NaN or infinity. Use an earlier checkpoint."
+            )
+    return state
+
+
+def load_network(spec: ModelSpec, path: Path, size: Size | None = None) -> Network:
+    """The class count and, unless `size` is given, the input size follow from the file."""
+    card, state = read_card(path), read_state(path)
+    head = state.get(f"{head_name(spec)}.weight", torch.zeros(1))
+    labels = card.get("labels") or [f"class {index}" for index in range(len(head))]
+    trained_size = spec.default_size
+    if "size" in card:
+        trained_size = (card["size"][0], card["size"][1])
+    elif spec.family == "ceit" and "pos_embed" in state:
+        trained_size = (PATCH * math.isqrt(state["pos_embed"].shape[1] - 1),) * 2
+    network = new_network(spec, labels, trained_size)
+    _check_fit(state, stored_tensors(network), f"{path} does not hold {spec.name} weights")
+    if size and size != trained_size:
+        network = new_network(spec, labels, size)
+        if spec.family == "ceit":
+            state["pos_embed"] = resize_positions(state["pos_embed"], trained_size, size)
+    network.module.load_state_dict(state, strict=False)  # only the batch counters are absent
+    return replace(network, ranges=card.get("ranges"))
+
+
+def stored_tensors(network: Network) -> State:
+    state = network.module.state_dict()
+    return {name: state[name] for name in state if not name.endswith("num_batches_tracked")}
+
+
+def save_network(network: Network, path: Path) -> None:
+    # Vectors stay FP32: they are small, and a variance can leave FP16's range.
+    state = {
+        name: (tensor.half() if tensor.ndim > 1 else tensor).cpu().contiguous()
+        for name, tensor in stored_tensors(network).items()
+    }
+    card = {
+        "format": FORMAT,
+        "model": network.spec.name,
+        "labels": network.labels,
+        "size": network.size,
+        "ranges": network.ranges,
+    }
+    write_whole(path, safetensors.torch.save(state, {"tokenrt": json.dumps(card)}))
+
+
+def _check_fit(state: State, expected: State, problem: str) -> None:
+    if missing := [name for name in expected if name not in state]:
+        raise TokenrtError(f"{problem}: {len(missing)} tensors are missing, first {missing[0]}.")
+    if extra := [name for name in state if name not in expected]:
+        raise TokenrtError(f"{problem}: it has {len(extra)} other tensors, first {extra[0]}.")
+    for name, tensor in expected.items():
+        if state[name].shape != tensor.shape:
+            raise TokenrtError(
+                f"{problem}: {name} is {list(state[name].shape)}, not {list(tensor.shape)}."
+            )

@@ -1,0 +1,183 @@
+"""The training loop: AdamW on one cycle, a checkpoint each epoch, the best epoch kept."""
+
+import copy
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pipeline.models.network import Network, normalise
+from pipeline.training.augment import classification_view, segmentation_view
+from tokenrt.console import progress, say
+from tokenrt.data import metrics
+from tokenrt.data.datasets import Dataset
+from tokenrt.data.masks import VOID
+from tokenrt.errors import TokenrtError
+from tokenrt.files import replacing
+from tokenrt.preprocess import preprocess
+
+MIN_STEPS = 150  # a small set gets more epochs
+
+
+@dataclass(frozen=True)
+class Recipe:
+    epochs: int
+    batch: int
+    pretrained_rate: float
+    new_rate: float
+    pretrained: tuple[str, ...]  # prefixes of parameter names
+    frozen: tuple[str, ...]
+    frozen_statistics: bool
+
+
+_STEM = ("conv1", "bn1", "layer1")
+RECIPES = {
+    "ceit": Recipe(
+        3, 16, 1e-4, 1e-3, ("cls", "pos", "blocks", "norm", "lca", "i2t"), ("i2t.b",), True
+    ),
+    "vt": Recipe(8, 32, 5e-4, 1e-3, ("layer",), (*_STEM, "layer2"), False),
+    "vt_fpn": Recipe(40, 8, 5e-4, 2e-3, ("layer",), _STEM, False),
+    "resnet": Recipe(5, 32, 2e-4, 2e-3, ("layer",), _STEM, False),
+}
+
+
+class Views(torch.utils.data.Dataset[tuple[np.ndarray, np.ndarray]]):
+    """One epoch's examples. Each view is seeded, so a resumed run sees what it would have."""
+
+    def __init__(self, dataset: Dataset, network: Network, epoch: int) -> None:
+        self.dataset, self.size, self.epoch = dataset, network.size, epoch
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        image, truth = self.dataset.read(index)
+        random = np.random.default_rng([self.epoch, index])
+        if truth.ndim:
+            return segmentation_view(image, truth, self.size, random)
+        return classification_view(image, self.size, random), truth
+
+
+def fit(
+    network: Network,
+    splits: tuple[Dataset, Dataset],
+    epochs: int | None,
+    checkpoint: Path,
+    run_key: str,
+) -> float:
+    """Train in place, from `checkpoint` if it exists. Returns the best validation score."""
+    training, validation = splits
+    recipe = RECIPES[network.spec.family]
+    batch = min(recipe.batch, len(training))
+    steps = len(training) // batch
+    epochs = epochs or max(recipe.epochs, math.ceil(MIN_STEPS / steps))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    module = network.module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = _optimizer(module, recipe)
+    rates = [group["lr"] for group in optimizer.param_groups]
+    first, best_score, best = 0, -1.0, {}
+    if checkpoint.exists():
+        saved = torch.load(checkpoint, map_location=device, weights_only=True)
+        if saved["run"] != run_key:
+            raise TokenrtError(
+                f"{checkpoint} is from a run with other data or options. "
+                "Repeat those, or delete it to start again."
+            )
+        module.load_state_dict(saved["module"])
+        optimizer.load_state_dict(saved["optimizer"])
+        first, best_score, best = saved["epoch"], saved["best_score"], saved["best"]
+        say(f"Resuming after epoch {first}.")
+    say(f"Training on the {device.type}: {len(training)} images, {len(validation)} to choose on.")
+    for epoch in range(first, epochs):
+        _training_mode(module, recipe)
+        order = np.random.default_rng(epoch).permutation(len(training))[: steps * batch].tolist()
+        loader = torch.utils.data.DataLoader(
+            Views(training, network, epoch),
+            batch,
+            sampler=order,
+            num_workers=4 * (device.type == "cuda"),
+        )
+        total = 0.0
+        for step, (images, truth) in enumerate(progress(loader, f"epoch {epoch + 1}", steps)):
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * _one_cycle((epoch * steps + step + 0.5) / (epochs * steps))
+            loss = _loss(module(normalise(images.to(device))), truth.to(device).long())
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(module.parameters(), 2.0)
+            optimizer.step()
+            total += loss.item()
+        if not math.isfinite(total):
+            raise TokenrtError(f"The loss is not finite in epoch {epoch + 1}. Check WEIGHTS.")
+        line = f"epoch {epoch + 1}/{epochs}: loss {total / steps:.3f}"
+        if (epochs - 1 - epoch) % max(1, epochs // 8) == 0:
+            score = _validate(network, validation, device)
+            line += f", validation {score:.2f}"
+            if score >= best_score:
+                best_score, best = score, copy.deepcopy(module.state_dict())
+        say(line)
+        with replacing(checkpoint) as scratch:
+            state = {"module": module.state_dict(), "optimizer": optimizer.state_dict()}
+            place = {"run": run_key, "epoch": epoch + 1, "best_score": best_score, "best": best}
+            torch.save(state | place, scratch)
+    module.load_state_dict(best)
+    module.cpu().eval()
+    return best_score
+
+
+def _optimizer(module: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(not name.startswith(recipe.frozen))
+        rate = recipe.pretrained_rate if name.startswith(recipe.pretrained) else recipe.new_rate
+        groups.setdefault((rate, 0.05 * (parameter.ndim > 1)), []).append(parameter)
+    return torch.optim.AdamW(
+        [
+            {"params": group, "lr": lr, "weight_decay": decay}
+            for (lr, decay), group in groups.items()
+        ],
+        fused=True,
+    )
+
+
+def _training_mode(module: nn.Module, recipe: Recipe) -> None:
+    module.train()
+    for name, part in module.named_modules():
+        if isinstance(part, nn.BatchNorm2d):
+            part.train(not (recipe.frozen_statistics or name.startswith(recipe.frozen)))
+
+
+def _one_cycle(done: float) -> float:
+    return min(done / 0.08, 1) * (1 + math.cos(math.pi * done)) / 2
+
+
+def _loss(logits: Tensor, truth: Tensor) -> Tensor:
+    if truth.ndim == 1:
+        return F.cross_entropy(logits, truth, label_smoothing=0.1)
+    # Cross-entropy, plus a soft IoU that counts small classes as much as large ones.
+    logits = F.interpolate(logits, truth.shape[1:], mode="bilinear").permute(0, 2, 3, 1)
+    labelled = truth != VOID
+    log_chance, truth = logits[labelled].log_softmax(1), truth[labelled]
+    log_right = log_chance.gather(1, truth[:, None])[:, 0]
+    true = torch.bincount(truth, minlength=logits.shape[-1])
+    right = logits.new_zeros(len(true)).index_add(0, truth, log_right.exp())
+    iou = right / (true + log_chance.exp().sum(0) - right + 1)
+    present = true > 0
+    return -log_right.sum() / max(len(truth), 1) + (
+        (1 - iou) * present
+    ).sum() / present.sum().clamp(min=1)
+
+
+@torch.no_grad()
+def _validate(network: Network, dataset: Dataset, device: torch.device) -> float:
+    network.module.eval()
+    counts = []
+    for index in range(len(dataset)):
+        image, truth = dataset.read(index)
+        pixels = torch.tensor(preprocess(image, network.spec.task, network.size), device=device)
+        logits = network.module(normalise(pixels[None]))
+        if truth.ndim:
+            logits = F.interpolate(logits, network.size, mode="bilinear").argmax(1)
+        counts.append(metrics.count(logits[0].cpu().numpy(), truth, len(network.labels)))
+    return metrics.score(np.stack(counts))

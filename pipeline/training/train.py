@@ -1,0 +1,102 @@
+"""`make train`: a labelled folder in, weights that describe themselves out."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+
+from calib.images import sample_images
+from calib.policy import calibrate
+from pipeline.imagenet import with_names
+from pipeline.stages.export import export_network
+from pipeline.stages.rewrite import rewrite
+from pipeline.catalogue import ModelSpec
+from pipeline.models.network import Network, new_network, normalise
+from pipeline.models.weights import load_network, save_network
+from pipeline.training.loop import fit
+from pipeline.training.splits import open_splits
+from pipeline.training.warm_start import start_from_file, start_from_imagenet
+from pipeline.weights_card import is_safetensors, read_card
+from tokenrt.console import progress, say, stage
+from tokenrt.data.datasets import Dataset
+from tokenrt.data.images import fingerprint
+from tokenrt.errors import TokenrtError
+from tokenrt.files import digest, file_digest, replacing
+from tokenrt.preprocess import Size, preprocess
+
+LARGEST_DEFAULT_PIXELS = 512 * 512
+
+
+def train(
+    spec: ModelSpec,
+    data: Path,
+    out: Path,
+    start: Path | None = None,
+    size: Size | None = None,
+    epochs: int | None = None,
+) -> None:
+    if out.exists():
+        raise TokenrtError(f"{out} exists. Give another OUT, or remove it.")
+    if not is_safetensors(out):
+        raise TokenrtError(f"OUT must end in .safetensors, not {out.name}.")
+    training, validation = splits = open_splits(data, spec.task)
+    contents, sizes = _survey(training)
+    contents += _survey(validation)[0]
+    start_size = read_card(start).get("size") if start else None
+    size = size or (tuple(start_size) if start_size else _default_size(spec, sizes))
+    torch.manual_seed(0)
+    network = new_network(spec, with_names(training.classes), size)
+    if start:
+        start_from_file(network, start)
+    else:
+        picks = np.random.default_rng(0).permutation(len(training))[:128]
+        images = np.stack([preprocess(training.read(at)[0], spec.task, size) for at in picks])
+        start_from_imagenet(network, normalise(images))
+    checkpoint = out.with_suffix(".resume")
+    run_key = digest(
+        spec.name, size, epochs, network.labels, contents, start and file_digest(start)
+    )
+    score = fit(network, splits, epochs, checkpoint, run_key)
+    save_with_ranges(network, [example.path for example in training.examples], out)
+    checkpoint.unlink()
+    metric = "top-1" if spec.task == "classification" else "mIoU"
+    say(f"Wrote {out}: {score:.2f} {metric} on the validation images.")
+    say(f"Next: make engine WEIGHTS={shlex.quote(str(out))}")
+
+
+def save_with_ranges(network: Network, images: list[Path], out: Path) -> None:
+    """The ranges are measured on the weights as they are stored, rounded to FP16."""
+    with replacing(out) as scratch, stage("Calibrating INT8"):
+        save_network(network, scratch)
+        try:
+            sample = sample_images(images, network.spec.task, network.size)
+        except TokenrtError as error:
+            say(f"  The weights carry no INT8 ranges. {error}")
+            return
+        stored = load_network(network.spec, scratch)
+        rewritten = rewrite(export_network(stored).SerializeToString())[0]
+        calibration = replace(calibrate(rewritten, sample.images), images=sample.fingerprints)
+        say(f"  {calibration.verdict}")
+        save_network(replace(stored, ranges=msgspec.to_builtins(calibration)), scratch)
+
+
+def _survey(dataset: Dataset) -> tuple[str, np.ndarray]:
+    """Read everything once, so that a bad file stops the run now. Gives a hash and the sizes."""
+    hashes, sizes = [], []
+    for index in progress(range(len(dataset)), "reading"):
+        image, truth = dataset.read(index)
+        hashes.append(digest(fingerprint(image), truth.tobytes()))
+        sizes.append(image.shape[:2])
+    return digest(hashes), np.array(sizes)
+
+
+def _default_size(spec: ModelSpec, sizes: np.ndarray) -> Size:
+    if spec.task == "classification":
+        return spec.default_size
+    typical = np.median(sizes, 0)
+    typical *= min(1, np.sqrt(LARGEST_DEFAULT_PIXELS / typical.prod()))
+    height, width = np.maximum(2, np.rint(typical / spec.stride)).astype(int) * spec.stride
+    return int(height), int(width)
