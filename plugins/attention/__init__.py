@@ -1,0 +1,4 @@
+"""Attention: `x + project(self_attention(qkv(LayerNorm(x))))`."""
+
+KIND = "Attention"
+WIDE: frozenset[str] = frozenset()

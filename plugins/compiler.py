@@ -1,0 +1,83 @@
+"""Compiles kernels ahead of time, with no GPU."""
+
+import importlib
+import multiprocessing
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Collection, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from plugins.planning import Kernel
+from tokenrt.errors import TokenrtError
+from tokenrt.kernels.plan import Cubin
+from tokenrt.kernels.targets import ARCHITECTURES
+
+TRITON_TYPES = {"float32": "*fp32", "float16": "*fp16", "int8": "*i8"}
+LAST_CUDA_12_SM = 100
+
+
+def compile_kernels(
+    kernels: Collection[Kernel], sms: Collection[int]
+) -> Iterator[tuple[Cubin, bytes]]:
+    """Every kernel for every SM, on all cores. Triton's own cache makes a repeat quick."""
+    jobs = [(kernel, sm) for kernel in kernels for sm in sms]
+    if not jobs:
+        return
+    workers = min(len(os.sched_getaffinity(0)), len(jobs), 16)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        yield from pool.map(_compile, *zip(*jobs, strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def inspect_cubin(image: bytes, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(image)
+        command = [str(_tool("cuobjdump")), option, file.name]
+        path = {"PATH": str(_tool("nvdisasm").parent)}
+        return subprocess.run(command, capture_output=True, text=True, check=True, env=path).stdout
+
+
+def _tool(name: str) -> Path:
+    import triton
+
+    return Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / name
+
+
+def _start_worker() -> None:
+    os.environ["TRITON_INTERPRET"] = "0"
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # it would put this machine's paths in cubins
+
+
+def _compile(kernel: Kernel, sm: int) -> tuple[Cubin, bytes]:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    # A cubin needs a driver as new as its ptxas, so CUDA 12's serves every SM that it knows.
+    ptxas = _tool("ptxas" if sm <= LAST_CUDA_12_SM else "ptxas-blackwell")
+    os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = str(ptxas)
+    function = getattr(importlib.import_module(kernel.module), kernel.function)
+    if function.arg_names[: len(kernel.pointers)] != list(kernel.pointers):
+        raise ValueError(f"{kernel.function} takes {function.arg_names}, not {[*kernel.pointers]}")
+    types = {name: TRITON_TYPES[dtype] for name, dtype in kernel.pointers.items() if dtype}
+    source = ASTSource(
+        function,
+        {name: types.get(name, "constexpr") for name in function.arg_names},
+        {name: kernel.constants.get(name) for name in function.arg_names if name not in types},
+        {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in types},
+    )
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
+    compiled = triton.compile(source, GPUTarget("cuda", sm, 32), options)
+    image, facts = compiled.asm["cubin"], compiled.metadata
+    if facts.global_scratch_size or facts.shared > ARCHITECTURES[sm].shared_bytes:
+        raise TokenrtError(
+            f"{kernel.function} needs more memory than SM {sm} has. Use PLUGINS=off."
+        )
+    registers = int(re.findall(r"REG:(\d+)", inspect_cubin(image, "-res-usage"))[0])
+    return Cubin(kernel.name, sm, facts.name, 32 * facts.num_warps, facts.shared, registers), image

@@ -1,0 +1,82 @@
+"""Finds LeFF from its depth-wise convolution, and defines it in standard ops."""
+
+import onnx_graphsurgeon as gs
+
+from plugins.graphs import LAYOUT_OPS, integers, is_constant, producer
+from plugins.groups import Definition, Group
+from plugins.leff import KIND
+from plugins.matching import (
+    PICKS,
+    Match,
+    NearMissError,
+    as_linear,
+    define_norm,
+    epsilon_of,
+    expect,
+    expect_linear,
+    expect_norm,
+    expect_residual,
+    linear_before,
+    next_node,
+    require_multiple,
+    source,
+)
+
+WIDEST_GRID = 63  # a run of 256 patches must be at least half its own
+
+
+def match(node: gs.Node) -> Match | None:
+    if node.op != "Conv" or node.attrs.get("group", 1) == 1 or not is_constant(node.inputs[1]):
+        return None
+    mix, before = as_linear(node), producer(source(node.inputs[0]))
+    first = before and before.inputs and linear_before(before.inputs[0])
+    if not mix or not first or node.inputs[1].shape[1] != 1:
+        return None
+    expand, normalised = first[0], source(first[1], LAYOUT_OPS | PICKS)
+    if len(normalised.shape) != 3:  # no tokens: a MobileNet's block
+        return None
+    _, depth, grid_height, grid_width = node.inputs[0].shape
+    if (
+        tuple(node.inputs[1].shape) != (depth, 1, 3, 3)
+        or node.outputs[0].shape != node.inputs[0].shape
+    ):
+        raise NearMissError("its depth-wise convolution is not 3x3 with stride and padding 1")
+    if grid_width > WIDEST_GRID:
+        raise NearMissError(f"its grid is {grid_width} wide, and the kernels take {WIDEST_GRID}")
+    require_multiple(depth, 32, "its hidden width")
+    expect(before, "Gelu", "its first activation")
+    norm = expect_norm(normalised, "what comes before it")
+    activation = expect(next_node(mix.output), "Gelu", "its second activation")
+    project = expect_linear(next_node(activation.outputs[0]), "what follows its second GELU")
+    after = next_node(project.output)
+    last_gelu = after is not None and after.op == "Gelu"
+    if last_gelu:
+        after = next_node(expect(after, "Gelu", "its last activation").outputs[0])
+    x = norm.inputs[0]
+    joined = expect(after, "Concat", "what rejoins the class token")
+    output, patches = expect_residual(joined.outputs[0], x), grid_height * grid_width
+    if x.shape[1] != 1 + patches:
+        raise NearMissError(f"it has {x.shape[1] - patches} class tokens, not one")
+
+    def define(d: Definition) -> tuple[Group, gs.Tensor]:
+        token, y = (
+            d.node("Slice", role, x, integers(start), integers(end), integers(1))
+            for role, start, end in (("class_token", 0, 1), ("patches", 1, 1 + patches))
+        )
+        y = d.node("Gelu", "gelu1", expand.define(d, "expand", define_norm(d, "norm", y, norm)))
+        y = d.node("Reshape", "to_grid", y, integers(0, grid_height, grid_width, depth))
+        y = d.node("Transpose", "channels_first", y, perm=[0, 3, 1, 2])
+        taps = d.constant("mix.weight", mix.weight.T.reshape(depth, 1, 3, 3))
+        bias = d.constant("mix.bias", mix.bias)
+        y = d.node("Conv", "mix", y, taps, bias, layer=mix.name, group=depth, pads=[1] * 4)
+        y = d.node("Transpose", "channels_last", d.node("Gelu", "gelu2", y), perm=[0, 2, 3, 1])
+        y = project.define(
+            d, "project", d.node("Reshape", "to_tokens", y, integers(0, patches, depth))
+        )
+        y = d.node("Gelu", "gelu3", y) if last_gelu else y
+        y = d.node("Concat", "join", define_norm(d, "class_norm", token, norm), y, axis=1)
+        attributes = {"grid_height": grid_height, "grid_width": grid_width}
+        attributes |= {"epsilon": epsilon_of(norm), "last_gelu": int(last_gelu)}
+        return Group(KIND, attributes, [x]), d.node("Add", "residual", x, y)
+
+    return Match([x], output, define)

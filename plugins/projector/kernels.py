@@ -1,0 +1,40 @@
+"""The projector, in one launch over the map."""
+
+import triton
+import triton.language as tl
+
+from plugins.map_kernels import SLOTS, token_logits
+
+
+@triton.jit
+def project_tokens(
+    features: tl.tensor,  # (batch, POSITIONS, CHANNELS), as `output` is
+    keys: tl.tensor,  # (batch, TOKENS, CHANNELS), as `values` is
+    values: tl.tensor,
+    bias: tl.tensor,  # (batch, TOKENS), or None
+    output: tl.tensor,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    image = tl.program_id(2).to(tl.int64)
+    features += image * POSITIONS * CHANNELS
+    output += image * POSITIONS * CHANNELS
+    positions = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows = tl.minimum(positions, POSITIONS - 1) * CHANNELS
+    slots = tl.arange(0, SLOTS)
+    tokens = image * TOKENS + tl.minimum(slots, TOKENS - 1)
+    logits = token_logits(features + rows, keys + image * TOKENS * CHANNELS, TOKENS, CHANNELS, STEP)
+    if bias is not None:
+        logits += tl.load(bias + tokens).to(tl.float32)
+    logits = tl.where(slots < TOKENS, logits, float("-inf"))
+    shares = tl.exp(logits - tl.max(logits, 1)[:, None])
+    shares = (shares / tl.sum(shares, 1)[:, None]).to(tl.float16)
+    for start in range(0, CHANNELS, STEP):  # the second read of these rows comes from cache
+        columns = start + tl.arange(0, STEP)
+        update = tl.dot(shares, tl.load(values + tokens[:, None] * CHANNELS + columns))
+        places = rows[:, None] + columns
+        update += tl.load(features + places).to(tl.float32)
+        tl.store(output + places, update.to(tl.float16), positions[:, None] < POSITIONS)

@@ -1,0 +1,39 @@
+"""The projector in plain PyTorch, and the shapes that it is checked at."""
+
+from torch import Tensor
+
+from plugins.cases import Case, Constants
+from plugins.projector import KIND
+from tokenrt.kernels.plan import FusedNode
+
+
+def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Tensor:
+    features, keys, values, *bias = inputs
+    logits = features.flatten(2).transpose(1, 2) @ keys.transpose(1, 2)
+    if bias:
+        logits = logits + bias[0].transpose(1, 2)
+    return features + (logits.softmax(-1) @ values).transpose(1, 2).unflatten(2, features.shape[2:])
+
+
+def case(
+    shape: tuple[int, int, int], tokens: int, scale: float, bias: bool = False, timed: bool = False
+) -> Case:
+    channels, positions = shape[0], shape[1] * shape[2]
+    node = FusedNode(KIND, {}, [shape, *[(tokens, channels)] * 2, *[(tokens, 1)] * bias], {})
+    # Unfused, though folded: logits, softmax, the update with the add.
+    moved = [positions * count for count in (channels + tokens, 2 * tokens, 2 * channels + tokens)]
+    title = f"{KIND} {'x'.join(map(str, shape))} {tokens}{' huge logits' * (scale > 10)}"
+    return Case(title, node, reference, 2 * positions * channels * tokens, moved, scale, timed)
+
+
+def cases() -> list[Case]:
+    return [
+        case((64, 88, 120), 8, 0.5, timed=True),
+        case((512, 11, 15), 8, 0.3, timed=True),
+        case((256, 14, 14), 16, 0.4, timed=True),
+        case((2048, 7, 7), 8, 0.2),
+        case((1024, 14, 14), 16, 0.3),
+        case((64, 256, 512), 8, 0.5),
+        case((80, 37, 29), 5, 0.5, bias=True),
+        case((128, 13, 23), 16, 100.0),
+    ]

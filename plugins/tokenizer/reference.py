@@ -1,0 +1,49 @@
+"""The tokenizer in plain PyTorch, and the shapes that it is checked at."""
+
+import numpy as np
+from torch import Tensor
+
+from plugins.cases import Case, Constants
+from plugins.tokenizer import KIND
+from tokenrt.kernels.plan import FusedNode
+
+
+def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Tensor:
+    features = inputs[0].flatten(2)
+    filters = constants["filters"] if constants else inputs[1]
+    return (filters @ features).softmax(-1) @ features.transpose(1, 2)
+
+
+def case(
+    shape: tuple[int, int, int],
+    tokens: int,
+    recurrent: bool,
+    scale: float = 1.0,
+    timed: bool = False,
+) -> Case:
+    channels, positions = shape[0], shape[1] * shape[2]
+    filters = np.random.default_rng(0).normal(0, 3 * channels**-0.5, (1, tokens, channels))
+    node = FusedNode(
+        KIND,
+        {"tokens": tokens},
+        [shape, *[(tokens, channels)] * recurrent],
+        {} if recurrent else {"filters": filters.astype(np.float16).astype(np.float32)},
+    )
+    # Unfused: logits, softmax, pooling.
+    moved = [positions * count for count in (channels + tokens, 2 * tokens, channels + tokens)]
+    title = f"{KIND} {'x'.join(map(str, shape))} {tokens}{' recurrent' * recurrent}"
+    title += " huge logits" * (scale > 10)
+    return Case(title, node, reference, 2 * positions * channels * tokens, moved, scale, timed)
+
+
+def cases() -> list[Case]:
+    return [
+        case((64, 88, 120), 8, False, timed=True),
+        case((512, 11, 15), 8, False, timed=True),
+        case((256, 14, 14), 16, True, 0.4, timed=True),
+        case((2048, 7, 7), 8, False),
+        case((1024, 14, 14), 16, True, 0.3),
+        case((64, 256, 512), 8, False),
+        case((80, 37, 29), 5, False),
+        case((128, 13, 23), 16, True, 100.0),
+    ]

@@ -1,0 +1,82 @@
+"""Fused nodes in an ONNX model: reading them, and inlining their definitions.
+
+A node's definition is the local function whose `overload` is the node's name. Inside it a node
+is named `<layer>@<role>`, and once inlined `<layer>@<fused node>/<role>`.
+"""
+
+from collections.abc import Collection
+
+import onnx
+from onnx import helper, numpy_helper
+
+from tokenrt.kernels.plan import FusedNode
+
+DOMAIN = "tokenrt"
+OPSET = 20
+
+
+def fused_nodes(model: onnx.ModelProto) -> dict[str, FusedNode]:
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    values = {value.name: value for value in (*model.graph.input, *model.graph.value_info)}
+    return {
+        node.name: FusedNode(
+            node.op_type,
+            {each.name: helper.get_attribute_value(each) for each in node.attribute},
+            [
+                tuple(axis.dim_value for axis in values[name].type.tensor_type.shape.dim[1:])
+                for name in node.input
+                if name not in constants
+            ],
+            {
+                name.removeprefix(f"{node.name}/"): numpy_helper.to_array(constants[name])
+                for name in node.input
+                if name in constants
+            },
+        )
+        for node in model.graph.node
+        if node.domain == DOMAIN
+    }
+
+
+def inline(model: onnx.ModelProto, keep: Collection[str] = ()) -> None:
+    """Replace fused nodes, but for the kinds to `keep`, by their definitions. Drops all those."""
+    definitions = {function.overload: function for function in model.functions}
+    nodes = []
+    for node in model.graph.node:
+        if node.domain != DOMAIN or node.op_type in keep:
+            nodes.append(node)
+            continue
+        function = definitions[node.overload]
+        outer = dict(
+            zip((*function.input, *function.output), (*node.input, *node.output), strict=True)
+        )
+        for inner in function.node:
+            layer, role = inner.name.split("@")
+            inner.name = f"{layer}@{node.name}/{role}"
+            for names in (inner.input, inner.output):
+                names[:] = [outer.get(name, name and f"{node.name}/{name}") for name in names]
+            if inner.op_type == "Constant":
+                constant = model.graph.initializer.add()
+                constant.CopyFrom(inner.attribute[0].t)
+                constant.name = inner.output[0]
+            else:
+                nodes.append(inner)
+    set_nodes(model, nodes)
+    del model.functions[:], model.opset_import[:]
+    model.opset_import.append(helper.make_opsetid("", OPSET))
+    model.ir_version = 9
+
+
+def set_nodes(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> None:
+    """Give the graph these nodes, less the nodes and constants that its outputs do not need."""
+    graph = model.graph
+    needed, kept = {output.name for output in graph.output}, []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+            kept.append(onnx.NodeProto.FromString(node.SerializeToString()))
+    del graph.node[:]
+    graph.node.extend(reversed(kept))
+    for at in reversed(range(len(graph.initializer))):
+        if graph.initializer[at].name not in needed:
+            del graph.initializer[at]

@@ -1,0 +1,36 @@
+"""The GPUs that kernels are compiled for."""
+
+from dataclasses import dataclass
+
+from tokenrt.errors import TokenrtError
+
+
+@dataclass(frozen=True)
+class Architecture:
+    gpus: tuple[str, ...]
+    shared_bytes: int  # the most that one block may ask for
+    threads: int  # resident on one multiprocessor
+
+
+ARCHITECTURES = {
+    80: Architecture(("a100", "a30"), 163 * 1024, 2048),
+    86: Architecture(("a10", "a40", "rtx30"), 99 * 1024, 1536),
+    87: Architecture(("orin",), 163 * 1024, 1536),
+    89: Architecture(("l4", "l40", "rtx40"), 99 * 1024, 1536),
+    90: Architecture(("h100", "h200"), 227 * 1024, 2048),
+    100: Architecture(("b200",), 227 * 1024, 2048),
+    110: Architecture(("thor",), 227 * 1024, 1536),
+    120: Architecture(("rtx50",), 99 * 1024, 1536),
+}
+DEFAULT_SMS = (80, 86, 87, 89, 90, 100, 110)
+
+
+def parse_targets(text: str | None) -> list[int]:
+    """`orin,h100` or `sm87` as SM numbers."""
+    if not text:
+        return list(DEFAULT_SMS)
+    known = {name: sm for sm, each in ARCHITECTURES.items() for name in (*each.gpus, f"sm{sm}")}
+    names = [name.strip().lower() for name in text.split(",")]
+    if unknown := [name for name in names if name not in known]:
+        raise TokenrtError(f"There is no TARGET {unknown[0]!r}. Choose from {', '.join(known)}.")
+    return sorted({known[name] for name in names})
