@@ -1,0 +1,1 @@
+"""The sections of `make bench` that need the host."""

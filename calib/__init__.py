@@ -1,0 +1,1 @@
+"""Activation ranges, each layer's precision, and the search for it."""

@@ -1,0 +1,71 @@
+"""Calibration images: a seeded sample of a folder or a video."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tokenrt.console import say
+from tokenrt.data.datasets import photos_in
+from tokenrt.data.images import fingerprint, read_image
+from tokenrt.errors import TokenrtError
+from tokenrt.files import digest, file_digest
+from tokenrt.preprocess import Size, Task, preprocess
+from tokenrt.video.decoding import spread_frames
+
+FEWEST = 8
+MOST, MOST_PIXELS = 256, 16_000_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    images: np.ndarray
+    fingerprints: list[str]
+
+
+def sample_key(source: Path) -> str:
+    """Changes when the images that would be sampled do."""
+    if source.is_file():
+        return file_digest(source)
+    return digest([file_digest(path) for path in _shuffled(source)[: 2 * MOST]])
+
+
+def sample_images(source: Path | Sequence[Path], task: Task, size: Size) -> Sample:
+    count = int(np.clip(MOST_PIXELS // (size[0] * size[1]), FEWEST, MOST))
+    unreadable: list[Path] = []
+    if isinstance(source, Path) and source.is_file():
+        frames = spread_frames(source, count)
+    else:
+        frames = _readable(_shuffled(source), unreadable)
+    images = {}
+    for frame in frames:
+        if frame.min() < frame.max():  # a blank frame says nothing about ranges
+            images[fingerprint(frame)] = preprocess(frame, task, size)
+        if len(images) == count:
+            break
+    names = ", ".join(map(str, unreadable[:5]))
+    if len(unreadable) > max(2, len(images) // 10):
+        raise TokenrtError(f"{len(unreadable)} calibration images cannot be read: {names}")
+    if unreadable:
+        say(f"  Left out {len(unreadable)} that cannot be read: {names}")
+    if len(images) < FEWEST:
+        raise TokenrtError(
+            f"Calibration needs at least {FEWEST} different images that are not blank, and found "
+            f"{len(images)}. Give CALIB a few hundred like those that the model will see."
+        )
+    order = np.random.default_rng(0).permutation(len(images))  # any first few are a fair sample
+    return Sample(np.stack(list(images.values()))[order], list(images))
+
+
+def _shuffled(source: Path | Sequence[Path]) -> list[Path]:
+    paths = photos_in(source, "train") if isinstance(source, Path) else source
+    return [paths[at] for at in np.random.default_rng(0).permutation(len(paths))]
+
+
+def _readable(paths: list[Path], unreadable: list[Path]) -> Iterator[np.ndarray]:
+    for path in paths:
+        try:
+            yield read_image(path)
+        except TokenrtError:
+            unreadable.append(path)

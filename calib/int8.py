@@ -1,0 +1,117 @@
+"""Puts Q/DQ nodes around the chosen layers.
+
+Scales are FP32, the one type that every TensorRT builds on every GPU. Residual streams of
+transformers, LayerNorm and softmax are never quantised.
+"""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from calib.layers import Layer, find_skips
+from calib.record import Calibration, Choice, Ranges
+from plugins.graphs import constant_operand, sole_reader
+from plugins.groups import add_beside, prefix_of
+
+SMALLEST_SCALE = 1e-4  # normal in FP16 too
+
+
+def input_scale(amax: float) -> np.ndarray:
+    return np.array(max(amax / 127, SMALLEST_SCALE), np.float32)
+
+
+def quantise_weight(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(outputs, inputs, taps) as INT8 steps, and a scale for each output."""
+    peaks = np.abs(weight).max((1, 2))
+    scales = np.where(peaks > 0, np.maximum(peaks / 127, 1e-7), SMALLEST_SCALE).astype(np.float32)
+    return np.rint(weight / scales[:, None, None]).clip(-127, 127).astype(np.int8), scales
+
+
+def quantise(graph: gs.Graph, layers: dict[str, Layer], calibration: Calibration) -> set[int]:
+    """Returns the ids of the nodes that must be typed FP32, as the scales are."""
+    chosen = {name: each for name, each in calibration.choices.items() if each.precision == "int8"}
+    skips = [skip for skip in find_skips(graph, layers) if skip.convolution in chosen]
+    known = {id(node) for node in graph.nodes}
+    typed: set[int] = set()
+    shared: dict[str, gs.Variable] = {}  # one quantiser for each tensor, or TensorRT cannot fuse it
+    for name, choice in chosen.items():
+        typed |= _quantise_layer(graph, layers[name], choice, calibration.ranges[name], shared)
+    for skip in skips:
+        x = skip.add.inputs[skip.at]
+        if x.name not in shared and skip.name in calibration.ranges:
+            amax = calibration.ranges[skip.name].variants["none"].amax["max"]
+            shared[x.name] = _round_trip(graph, skip.add, x, input_scale(amax))
+        skip.add.inputs[skip.at] = shared.get(x.name, x)
+    return typed | ({id(node) for node in graph.nodes} - known)
+
+
+def _quantise_layer(
+    graph: gs.Graph, layer: Layer, choice: Choice, ranges: Ranges, shared: dict[str, gs.Variable]
+) -> set[int]:
+    node, weight, x = layer.node, layer.weight, layer.node.inputs[0]
+    variant = ranges.variants[choice.smoothing]
+    scale = input_scale(variant.amax[choice.method])
+    gain, shift = np.ones(weight.shape[1]), np.zeros(weight.shape[1])
+    if choice.smoothing != "none":
+        gain = np.array(variant.gain)
+        if ranges.centre:  # in whole steps, so that zero stays exact
+            shift = np.rint(-np.array(ranges.centre) * gain / scale) * scale
+        node.inputs[0] = _round_trip(graph, node, _smooth(graph, layer, gain, shift), scale)
+    else:
+        if x.name not in shared:
+            shared[x.name] = _round_trip(graph, node, x, scale)
+        node.inputs[0] = shared[x.name]
+
+    steps, scales = quantise_weight(weight / gain[:, None])
+    # The bias takes back the shift, and the mean of the weights' rounding error.
+    rounded = steps.sum(2, np.float64) * scales[:, None]
+    correction = weight.sum(2) @ ranges.mean - rounded @ (ranges.mean * gain + shift)
+    steps = steps.reshape(node.inputs[1].shape) if layer.is_convolution else steps[..., 0].T
+    parts = {"weight": steps, "weight_scale": scales, "weight_zero": np.zeros(len(scales), np.int8)}
+    constants = [_constant(node, part, value) for part, value in parts.items()]
+    axis = 0 if layer.is_convolution else 1
+    node.inputs[1] = add_beside(graph, node, "DequantizeLinear", "weight_dq", *constants, axis=axis)
+    return {id(node), id(_add_to_bias(graph, layer, correction))}
+
+
+def _smooth(graph: gs.Graph, layer: Layer, gain: np.ndarray, shift: np.ndarray) -> gs.Tensor:
+    node, x = layer.node, layer.node.inputs[0]
+    if norm := layer.norm:
+        old_gain, old_shift = norm.inputs[1:]
+        old_gain.values = (old_gain.values * gain).astype(np.float32)
+        old_shift.values = (old_shift.values * gain + shift).astype(np.float32)
+        return x
+    if layer.is_convolution:
+        return add_beside(
+            graph, node, "Mul", "smooth", x, _constant(node, "gain", gain[:, None, None])
+        )
+    x = add_beside(graph, node, "Mul", "smooth", x, _constant(node, "gain", gain))
+    return add_beside(graph, node, "Add", "centre", x, _constant(node, "shift", shift))
+
+
+def _round_trip(graph: gs.Graph, node: gs.Node, x: gs.Tensor, scale: np.ndarray) -> gs.Variable:
+    constants = _constant(node, "input_scale", scale), _constant(node, "input_zero", np.int8(0))
+    steps = add_beside(graph, node, "QuantizeLinear", "q", x, *constants)
+    return add_beside(graph, node, "DequantizeLinear", "dq", steps, *constants)
+
+
+def _add_to_bias(graph: gs.Graph, layer: Layer, amount: np.ndarray) -> gs.Node:
+    """Returns the node that holds the bias."""
+    node, y = layer.node, layer.node.outputs[0]
+    if layer.is_convolution:
+        old = node.inputs[2].values if len(node.inputs) > 2 else 0
+        node.inputs[2:] = [_constant(node, "bias", old + amount)]
+        return node
+    add = sole_reader(y, "Add")
+    if add and (operand := constant_operand(add)) and operand[1].shape == amount.shape:
+        add.inputs = [y, _constant(node, "bias", operand[1] + amount)]
+        return add
+    unbiased = node.outputs[0] = gs.Variable(f"{prefix_of(node)}:unbiased", y.dtype, y.shape)
+    biased = add_beside(graph, node, "Add", "bias_add", unbiased, _constant(node, "bias", amount))
+    add = biased.inputs[0]
+    add.outputs = [y]
+    return add
+
+
+def _constant(node: gs.Node, part: str, value: np.ndarray | np.generic) -> gs.Constant:
+    array = np.array(value, np.int8 if value.dtype == np.int8 else np.float32, order="C")
+    return gs.Constant(f"{prefix_of(node)}.{part}", array)

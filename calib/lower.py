@@ -1,0 +1,88 @@
+"""The rewritten FP32 graph at a given precision."""
+
+from dataclasses import dataclass, replace
+
+import onnx
+
+import plugins
+from calib.fp16 import convert_to_fp16
+from calib.int8 import quantise
+from calib.layers import Layer, open_with_layers
+from calib.record import Calibration, Choices
+from plugins.graphs import prune, to_model
+from plugins.groups import OpenGraph, close_graph, group_of, layer_of, role_of
+from tokenrt import bundle
+from tokenrt.errors import TokenrtError
+
+
+@dataclass(frozen=True)
+class Lowered:
+    model: onnx.ModelProto
+    layers: list[bundle.Layer]
+    unfused: list[str]
+
+
+def lower(rewritten: bytes, precision: bundle.Precision, calibration: Calibration) -> Lowered:
+    opened, layers = open_with_layers(rewritten)
+    choices = _checked_choices(layers, calibration, precision)
+    int8 = {name for name, choice in choices.items() if choice.precision == "int8"}
+    wide = set(calibration.wide) | {name for name in choices if choices[name].precision == "fp32"}
+    types: dict[str, bundle.Precision] = {
+        name: "int8" if name in int8 else "fp32" if precision == "fp32" or name in wide else "fp16"
+        for name in layers
+    }
+    unfused: list[str] = []
+    if precision == "fp32":
+        opened.groups.clear()
+    else:
+        unfused = _unfuse_overflowing(opened, wide)
+        layers = {
+            name: replace(each, in_fused_op=group_of(each.node) in opened.groups)
+            for name, each in layers.items()
+        }
+        fp32_nodes = {id(node) for node in opened.graph.nodes if layer_of(node) in wide}
+        fp32_nodes |= quantise(opened.graph, layers, calibration.choosing(choices))
+        convert_to_fp16(opened, fp32_nodes)
+    summary = [
+        bundle.Layer(name, types[name], each.multiply_adds, calibration.sensitivity.get(name))
+        for name, each in layers.items()
+    ]
+    return Lowered(close_graph(opened), summary, unfused)
+
+
+def quantised_only(rewritten: bytes, calibration: Calibration) -> onnx.ModelProto:
+    """INT8 where chosen and FP32 elsewhere: what a search measures, many times over."""
+    opened, layers = open_with_layers(rewritten)
+    quantise(opened.graph, layers, calibration)
+    prune(opened.graph)
+    return to_model(opened.graph.nodes, opened.graph.inputs, opened.graph.outputs)
+
+
+def _checked_choices(layers: dict[str, Layer], calibration: Calibration, precision: str) -> Choices:
+    if precision != "int8":
+        return {}
+    for name, choice in calibration.choices.items():
+        if name not in layers:
+            raise TokenrtError(f"The precision file names {name}, which is no layer of this model.")
+        ranges = calibration.ranges.get(name)
+        if choice.precision == "int8" and not (
+            ranges and len(ranges.mean) == layers[name].weight.shape[1]
+        ):
+            raise TokenrtError(f"The precision file has no ranges that fit {name}. Give CALIB.")
+    return calibration.choices
+
+
+def _unfuse_overflowing(opened: OpenGraph, wide: set[str]) -> list[str]:
+    """A fused op stores FP16, so one whose stored values overflow goes back to standard nodes."""
+    unfused = []
+    for name, group in list(opened.groups.items()):
+        members = [node for node in opened.graph.nodes if group_of(node) == name]
+        held_wide = plugins.kinds()[group.kind].WIDE
+        # A wide node beside it means that an input or the output overflows.
+        neighbours = [*members[-1].outputs[0].outputs, *(n for x in group.inputs for n in x.inputs)]
+        stored = [node for node in members if role_of(node) not in held_wide]
+        touching = any(layer_of(node) in wide for node in members)
+        if touching and any(layer_of(node) in wide for node in (*stored, *neighbours)):
+            del opened.groups[name]
+            unfused.append(name)
+    return unfused

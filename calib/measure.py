@@ -1,0 +1,156 @@
+"""Measures each layer's input, and has ModelOpt turn that into smoothings and ranges."""
+
+import contextlib
+import io
+import warnings
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import torch
+
+from calib.int8 import input_scale, quantise_weight
+from calib.layers import Layer, find_skips, open_with_layers
+from calib.record import SMOOTHINGS, Method, Ranges, Smoothing, Variant
+from plugins.graphs import to_model
+from tokenrt.backends.cpu import open_session
+from tokenrt.console import progress
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # of optional packages that it does not find
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.quantization.calib import HistogramCalibrator, MaxCalibrator, MseCalibrator
+
+SAMPLE_VALUES = 600_000  # kept for each layer, however many images there are
+PERCENTILE = 99.995
+
+
+@dataclass
+class Observed:
+    """One tensor, as (rows, channels)."""
+
+    tensor: gs.Tensor
+    axis: int
+    lows: list[np.ndarray] = field(default_factory=list)
+    highs: list[np.ndarray] = field(default_factory=list)
+    means: list[np.ndarray] = field(default_factory=list)
+    rows: list[np.ndarray] = field(default_factory=list)
+
+    def add(self, values: np.ndarray, images: int) -> None:
+        values = np.moveaxis(values, self.axis, -1).reshape(-1, values.shape[self.axis])
+        self.lows.append(values.min(0))
+        self.highs.append(values.max(0))
+        self.means.append(values.mean(0))
+        count = min(len(values), SAMPLE_VALUES // (images * values.shape[1]) + 2)
+        picks = np.random.default_rng(len(self.rows)).choice(len(values), count, replace=False)
+        picks[0] = 0  # a class token is one row of hundreds, but the one that matters most
+        self.rows.append(values[picks])
+
+
+def measure_ranges(rewritten: bytes, images: np.ndarray) -> dict[str, Ranges]:
+    opened, layers = open_with_layers(rewritten)
+    graph = opened.graph
+    sites = {
+        name: Observed(layer.node.inputs[0], 1 if layer.is_convolution else -1)
+        for name, layer in layers.items()
+        if layer.can_be_int8
+    }
+    sites |= {
+        skip.name: Observed(skip.add.inputs[skip.at], 1) for skip in find_skips(graph, layers)
+    }
+    tensors = {site.tensor.name: site.tensor for site in sites.values()}
+    session = open_session(to_model(graph.nodes, graph.inputs, list(tensors.values())))
+    for image in progress(images, "measuring activations"):
+        values = dict(zip(tensors, session.run(None, {"images": image[None]}), strict=True))
+        for site in sites.values():
+            site.add(values[site.tensor.name], len(images))
+    return {
+        name: _ranges(sites[name], layers.get(name)) for name in progress(sites, "choosing ranges")
+    }
+
+
+def _ranges(site: Observed, layer: Layer | None) -> Ranges:
+    low, high, rows = np.min(site.lows, 0), np.max(site.highs, 0), np.concatenate(site.rows)
+    if layer is None:
+        peak = float(max(-low.min(), high.max()))
+        return Ranges([], [], {"none": Variant({"max": peak}, {})})
+    centre = _short((low + high) / 2) if not layer.is_convolution else []
+    variants: dict[Smoothing, Variant] = {}
+    for smoothing in SMOOTHINGS:
+        origin = np.float32(centre if centre and smoothing != "none" else 0)
+        reach = np.maximum(high - origin, origin - low)
+        gain = (
+            [] if smoothing == "none" else _short(_smoothing(reach, layer.weight, float(smoothing)))
+        )
+        factor = np.array(gain or [1], np.float32)
+        smoothed = (rows - origin) * factor
+        amax = _amax_by_method(smoothed, reach * factor)
+        errors = _errors(smoothed, layer.weight / factor[:, None], amax)
+        variants[smoothing] = Variant(amax, errors, gain)
+    return Ranges(_short(np.mean(site.means, 0)), centre, variants)
+
+
+def _smoothing(reach: np.ndarray, weight: np.ndarray, alpha: float) -> np.ndarray:
+    """SmoothQuant reads only each channel's largest input and weight, so a layer of those serves."""
+    peaks = []
+    for values in (reach, np.abs(weight).max((0, 2))):
+        # A channel that looks dead may not stay so: it is stretched only so far.
+        typical = np.median(values[values > 0]) if values.any() else 1.0
+        floor = typical / 20 if values is reach else typical / 1e5
+        peaks.append(torch.tensor(np.maximum(values, floor), dtype=torch.float32)[None])
+    if len(reach) == 1:
+        return np.ones(1)
+    proxy = torch.nn.Sequential(torch.nn.Linear(len(reach), 1, bias=False))
+    proxy[0].weight.data = peaks[1]
+    config = {**mtq.INT8_SMOOTHQUANT_CFG, "algorithm": {"method": "smoothquant", "alpha": alpha}}
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        mtq.quantize(proxy, config, lambda model: model(peaks[0]))
+    gain = proxy[0].get_submodule("input_quantizer").pre_quant_scale.numpy().ravel()
+    return np.asarray(gain * 8 / (gain * peaks[0].numpy()).max())  # a range that suits FP16
+
+
+def _amax_by_method(rows: np.ndarray, reach: np.ndarray) -> dict[Method, float]:
+    # The sample may miss the extremes, so the maximum comes from all that was seen.
+    largest = MaxCalibrator(8, None, False)
+    largest.collect(torch.from_numpy(reach))
+    peak = float(largest.compute_amax())
+    if not rows.any():
+        return {"max": peak, "percentile": peak, "mse": peak}
+    histogram = HistogramCalibrator(8, None, False)
+    # The histogram's own "mse" passes its arguments in the wrong places in ModelOpt 0.49.
+    search = MseCalibrator(
+        torch.tensor(peak),
+        step_size=0.1,
+        start_multiplier=0.3,
+        stop_multiplier=1.0,
+        quant_func=lambda x, amax: torch.from_numpy(_rounded(x.numpy(), float(amax))),
+    )
+    for calibrator in (histogram, search):
+        calibrator.collect(torch.from_numpy(rows))
+    clipped = float(histogram.compute_amax("percentile", percentile=PERCENTILE))
+    return {"max": peak, "percentile": clipped or peak, "mse": float(search.compute_amax())}
+
+
+def _errors(rows: np.ndarray, weight: np.ndarray, amax: dict[Method, float]) -> dict[Method, float]:
+    """Output noise over signal, taking channels as independent."""
+    steps, scales = quantise_weight(weight)
+    power, variance = np.square(weight).sum((0, 2)), rows.var(0)
+    from_weights = np.square(steps * scales[:, None, None] - weight).sum((0, 2)) @ variance
+    signal = max(float(power @ variance), 1e-30)
+    return {
+        method: _short(
+            np.sqrt(
+                (np.square(_rounded(rows, limit) - rows).mean(0) @ power + from_weights) / signal
+            )
+        )[0]
+        for method, limit in amax.items()
+    }
+
+
+def _rounded(values: np.ndarray, amax: float) -> np.ndarray:
+    scale = input_scale(amax)
+    return np.asarray(np.rint(values / scale).clip(-128, 127) * scale)
+
+
+def _short(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.4g}") for value in np.atleast_1d(values)]

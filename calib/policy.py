@@ -1,0 +1,150 @@
+"""Chooses each layer's precision, range method and smoothing from agreement with FP32."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from calib.layers import Layer, open_with_layers
+from calib.lower import quantised_only
+from calib.measure import measure_ranges
+from calib.overflow import overflowing_nodes
+from calib.record import METHODS, SMOOTHINGS, Calibration, Choice, Choices, Ranges
+from tokenrt.backends.cpu import CpuBackend
+from tokenrt.console import progress
+from tokenrt.probe import logit_noise, logits_of
+
+TINY_SHARE = 0.002  # a layer with less of the multiply-adds gains nothing from INT8
+FAST_SHARE = 0.85  # layers go back to FP16 for accuracy's sake until this share is left ...
+QUIET_NOISE = 0.02  # ... or the logits' noise is this small;
+RUINOUS_NOISE = 0.12  # and past that share while the noise is above this
+REFINED_LAYERS = 6
+TRIAL_MULTIPLY_ADDS = 4e10  # spent on images for each of the many trials
+
+
+class Trials:
+    """Runs choices on calibration images, beside FP32."""
+
+    def __init__(self, rewritten: bytes, calibration: Calibration, images: np.ndarray) -> None:
+        self.rewritten, self.calibration, self.images = rewritten, calibration, images
+        self.reference = self.logits({})
+
+    def logits(self, choices: Choices) -> np.ndarray:
+        backend = CpuBackend(quantised_only(self.rewritten, self.calibration.choosing(choices)))
+        return logits_of(lambda images: backend.run(images, ["logits"]), self.images)
+
+    def noise(self, choices: Choices) -> float:
+        return logit_noise(self.logits(choices), self.reference)
+
+
+def rough_calibration(rewritten: bytes, images: np.ndarray) -> Calibration:
+    """Ranges, with choices made from each layer's own error alone."""
+    opened, layers = open_with_layers(rewritten)
+    ranges = measure_ranges(rewritten, images)
+    total = sum(layer.multiply_adds for layer in layers.values())
+    choices = {}
+    for name, layer in layers.items():
+        choices[name] = Choice("fp16")
+        if layer.can_be_int8:
+            choices[name] = candidates(layer, ranges[name])[0]
+            if layer.multiply_adds < TINY_SHARE * total:
+                choices[name] = replace(choices[name], precision="fp16")
+    return Calibration(choices=choices, ranges=ranges, wide=overflowing_nodes(opened, images[:64]))
+
+
+def calibrate(rewritten: bytes, images: np.ndarray) -> Calibration:
+    """The default: as much INT8 as agreement with FP32 allows."""
+    layers = open_with_layers(rewritten)[1]
+    calibration = rank_layers(rewritten, images)
+    order = by_harm(calibration, layers)
+    trials = Trials(rewritten, calibration, images[: 2 * _trial_count(layers)])
+
+    def noise_with(count: int) -> float:
+        return trials.noise(returned(calibration.choices, order[:count]))
+
+    affordable: list[str] = []
+    for name in order:  # a layer too large for what is left is passed over for smaller ones
+        if int8_share(returned(calibration.choices, [*affordable, name]), layers) >= FAST_SHARE:
+            affordable.append(name)
+    if trials.noise(returned(calibration.choices, affordable)) <= RUINOUS_NOISE:
+        order = affordable
+        count = fewest(len(order), lambda count: noise_with(count) <= QUIET_NOISE)
+    else:
+        count = fewest(len(order), lambda count: noise_with(count) <= RUINOUS_NOISE)
+    choices = returned(calibration.choices, order[:count])
+    logits = trials.logits(choices)
+    agreement = np.mean(logits.argmax(1) == trials.reference.argmax(1))
+    verdict = (
+        f"INT8 agrees with FP32 on {agreement:.1%} of {len(logits)} calibration images, "
+        f"with {logit_noise(logits, trials.reference):.1%} noise in the logits."
+    )
+    return replace(calibration, choices=choices, verdict=verdict)
+
+
+def rank_layers(rewritten: bytes, images: np.ndarray) -> Calibration:
+    """Measure what each layer alone does to the logits, and try more settings for the worst."""
+    calibration, layers = rough_calibration(rewritten, images), open_with_layers(rewritten)[1]
+    trials = Trials(rewritten, calibration, images[: _trial_count(layers)])
+    choices = dict(calibration.choices)
+    int8 = [name for name, choice in choices.items() if choice.precision == "int8"]
+    noise = {
+        name: trials.noise({name: choices[name]}) for name in progress(int8, "trying each layer")
+    }
+    worst = sorted(noise, key=noise.__getitem__, reverse=True)[:REFINED_LAYERS]
+    for name in progress(worst, "refining the worst"):
+        for choice in candidates(layers[name], calibration.ranges[name])[1:5]:
+            # A setting must win clearly, since so few images can flatter one.
+            if (found := trials.noise({name: choice})) < 0.9 * noise[name]:
+                choices[name], noise[name] = choice, found
+    sensitivity = {name: float(f"{value:.3g}") for name, value in noise.items()}
+    return replace(calibration, choices=choices, sensitivity=sensitivity)
+
+
+def candidates(layer: Layer, ranges: Ranges) -> list[Choice]:
+    """The layer's INT8 settings, best first."""
+    plain = min(ranges.variants["none"].error.values())
+
+    def cost(choice: Choice) -> float:
+        error = ranges.variants[choice.smoothing].error[choice.method]
+        return error * (1 if choice.method == "max" else 1.1)  # clipping hurts more than it shows
+
+    options = [Choice("int8", method, smoothing) for smoothing in SMOOTHINGS for method in METHODS]
+    if not layer.smooths_for_free:  # it takes a pass of its own, so it must repair real harm
+        options = [
+            each
+            for each in options
+            if each.smoothing == "none" or (plain > 0.05 and cost(each) < plain / 2)
+        ]
+    return sorted(options, key=cost)
+
+
+def by_harm(calibration: Calibration, layers: dict[str, Layer]) -> list[str]:
+    """INT8 layers, from the most noise for each multiply-add. Noises add as squares."""
+    harm = {
+        name: noise**2 / layers[name].multiply_adds
+        for name, noise in calibration.sensitivity.items()
+    }
+    return sorted(harm, key=harm.__getitem__, reverse=True)
+
+
+def returned(choices: Choices, names: list[str]) -> Choices:
+    return choices | {name: replace(choices[name], precision="fp16") for name in names}
+
+
+def int8_share(choices: Choices, layers: dict[str, Layer]) -> float:
+    int8 = sum(layers[name].multiply_adds for name in choices if choices[name].precision == "int8")
+    return int8 / sum(layer.multiply_adds for layer in layers.values())
+
+
+def fewest(most: int, is_enough: Callable[[int], bool], least: int = 0) -> int:
+    """The smallest count that is enough, by bisection; `most` if none is."""
+    if least >= most or is_enough(least):
+        return least
+    return least + 1 + bisect_left(range(least + 1, most), True, key=is_enough)
+
+
+def _trial_count(layers: dict[str, Layer]) -> int:
+    return int(
+        np.clip(TRIAL_MULTIPLY_ADDS // sum(each.multiply_adds for each in layers.values()), 4, 32)
+    )

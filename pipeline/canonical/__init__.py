@@ -1,0 +1,63 @@
+"""Brings any exporter's graph to the one form that the patterns and calibration expect."""
+
+import re
+from collections import Counter
+
+import onnx_graphsurgeon as gs
+
+from pipeline.canonical import arithmetic, composites, layout
+from pipeline.canonical.shapes import freeze_shapes
+from plugins.graphs import infer_shapes, is_constant, prune
+from plugins.groups import group_of
+
+RULES = (*composites.RULES, *arithmetic.RULES, *layout.RULES)
+
+
+def canonicalise(graph: gs.Graph) -> None:
+    """Every tensor gets a shape, and every node a plain, unique name and its own constants."""
+    _name_nodes(graph)
+    freeze_shapes(graph)
+    simplify(graph)
+    _name_nodes(graph)
+
+
+def simplify(graph: gs.Graph) -> None:
+    """Apply the rules outside fused ops until none fits. A rule returns whether it did."""
+    changed = True
+    while changed:
+        changed = False
+        for rule in RULES:
+            applied = False
+            for node in list(graph.nodes):
+                alive = any(each.outputs or each in graph.outputs for each in node.outputs)
+                if alive and not group_of(node) and rule(graph, node):
+                    applied = changed = True
+            if applied:
+                prune(graph)
+                infer_shapes(graph)
+
+
+def _name_nodes(graph: gs.Graph) -> None:
+    """`/blocks.0/attn/qkv/MatMul` becomes `blocks.0.attn.qkv`; ranges are stored by these names."""
+    taken: Counter[str] = Counter()
+    for node in graph.nodes:
+        parts = [part for part in re.sub(r"[^\w./]", "_", node.name).split("/") if part]
+        if len(parts) > 1 and parts[-1] in ("Conv", "MatMul", "Gemm"):
+            parts.pop()
+        # A Sequential's children repeat its name: /layer1/layer1.0/conv1.
+        parts = [
+            a for a, b in zip(parts, [*parts[1:], ""], strict=False) if not b.startswith(a + ".")
+        ]
+        name = ".".join(parts) or node.op
+        while taken[name]:
+            taken[name] += 1
+            name = f"{name}_{taken[name]}"
+        taken[name] += 1
+        node.name = name
+        for at, tensor in enumerate(node.outputs):
+            if tensor.name and not any(tensor is each for each in graph.outputs):
+                tensor.name = f"{name}:{at}"
+        node.inputs = [
+            gs.Constant(f"{name}.{at}", each.values) if is_constant(each) else each
+            for at, each in enumerate(node.inputs)
+        ]

@@ -1,0 +1,92 @@
+"""Rules that put GELU and LayerNorm back together. Apart, LayerNorm overflows in FP16."""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from plugins.graphs import (
+    add_node,
+    constant_operand,
+    is_constant,
+    producer,
+    replace_tensor,
+    sole_reader,
+)
+
+
+def join_gelu(graph: gs.Graph, node: gs.Node) -> bool:
+    """`x * (1 + erf(x / sqrt 2)) * 0.5`, with its three factors in any order."""
+    if node.op != "Erf":
+        return False
+    x = _scaled_by(producer(node.inputs[0]), 2**-0.5)
+    add = sole_reader(node.outputs[0], "Add")
+    if x is None or add is None or not _is_near(add, 1):
+        return False
+    y, halves, inputs = add.outputs[0], 0, 0
+    while (halves, inputs) != (1, 1):
+        product = sole_reader(y, "Mul")
+        if product is None:
+            return False
+        other = product.inputs[product.inputs[0] is y]
+        is_half_x = _scaled_by(producer(other), 0.5) is x
+        if not (other is x or is_half_x or _is_near(product, 0.5)):
+            return False
+        halves, inputs = halves + (other is not x), inputs + (other is x or is_half_x)
+        y = product.outputs[0]
+    replace_tensor(graph, y, add_node(graph, "Gelu", f"{node.name}.gelu", [x]))
+    return True
+
+
+def join_layer_norm(graph: gs.Graph, node: gs.Node) -> bool:
+    """`(x - mean) / sqrt(variance + epsilon)` on the last axis, with its gain and shift."""
+    root = producer(node.inputs[1], "Sqrt") if node.op == "Div" else None
+    centre = root and producer(node.inputs[0], "Sub")
+    add = root and producer(root.inputs[0], "Add")
+    operand = constant_operand(add) if add else None
+    if not centre or operand is None or operand[1].size != 1:
+        return False
+    x, squares = centre.inputs[0], _mean_of(operand[0])
+    square = squares and producer(squares, "Pow", "Mul")
+    if _mean_of(centre.inputs[1]) is not x or not square:
+        return False
+    twin = producer(square.inputs[0], "Sub")
+    is_square = _is_near(square, 2) if square.op == "Pow" else square.inputs[0] is square.inputs[1]
+    if not is_square or not twin or twin.inputs[0] is not x or _mean_of(twin.inputs[1]) is not x:
+        return False
+    y, width = node.outputs[0], x.shape[-1]
+    parameters = [np.ones(width, np.float32), np.zeros(width, np.float32)]
+    for at, op in enumerate(("Mul", "Add")):
+        after = sole_reader(y, op)
+        if after and (found := constant_operand(after)) and found[1].shape == (width,):
+            parameters[at], y = found[1], after.outputs[0]
+    whole = add_node(
+        graph,
+        "LayerNormalization",
+        f"{node.name}.norm",
+        [x, *parameters],
+        axis=-1,
+        epsilon=operand[1].item(),
+    )
+    replace_tensor(graph, y, whole)
+    return True
+
+
+def _mean_of(tensor: gs.Tensor) -> gs.Tensor | None:
+    mean = producer(tensor, "ReduceMean")
+    if mean is None or len(mean.inputs) < 2 or not is_constant(mean.inputs[1]):
+        return None
+    last = mean.inputs[1].values.tolist() in ([-1], [len(mean.inputs[0].shape) - 1])
+    return mean.inputs[0] if last and mean.attrs.get("keepdims", 1) else None
+
+
+def _is_near(node: gs.Node, value: float) -> bool:
+    operand = constant_operand(node)
+    return operand is not None and operand[1].size == 1 and abs(operand[1].item() - value) < 1e-5
+
+
+def _scaled_by(node: gs.Node | None, factor: float) -> gs.Tensor | None:
+    if node is None or node.op not in ("Mul", "Div") or not (operand := constant_operand(node)):
+        return None
+    return operand[0] if _is_near(node, factor if node.op == "Mul" else 1 / factor) else None
+
+
+RULES = (join_gelu, join_layer_norm)

@@ -1,0 +1,96 @@
+"""A graph's two ends: BGR uint8 pixels in; logits, and for a segmenter a class map, out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
+from plugins.graphs import (
+    add_node,
+    infer_shapes,
+    integers,
+    is_constant,
+    lengths,
+    producer,
+    prune,
+    replace_tensor,
+    sole_reader,
+)
+from tokenrt.errors import TokenrtError
+from tokenrt.preprocess import Task
+
+MOST_MASK_CLASSES = 255
+
+
+def take_pixels(graph: gs.Graph, mean: Sequence[float], std: Sequence[float]) -> None:
+    (normalised,) = graph.inputs
+    channels_first = normalised.shape[1] == 3
+    batch, *size = np.delete(np.array(normalised.shape, object), 1 if channels_first else 3)
+    images = gs.Variable("images", np.uint8, [batch, *size, 3])
+    offset, gain = 255 * np.flip(mean), 1 / (255 * np.flip(std))
+    x = add_node(graph, "Cast", "pixels.float", [images], to=TensorProto.FLOAT)
+    x = add_node(graph, "Sub", "pixels.centre", [x, offset.astype(np.float32)])
+    first = sole_reader(normalised, "Conv")
+    if first and is_constant(first.inputs[1]) and first.attrs.get("group", 1) == 1:
+        # A power of two keeps these weights clear of FP16's subnormals, and costs no accuracy.
+        x = add_node(graph, "Mul", "pixels.scale", [x, np.float32(1 / 64)])
+        weight = first.inputs[1].values[:, ::-1] * (64 * gain[:, None, None])
+        first.inputs[1].values = weight.astype(np.float32)
+    else:
+        x = add_node(graph, "Mul", "pixels.scale", [x, gain.astype(np.float32)])
+        x = add_node(graph, "Gather", "pixels.to_rgb", [x, integers(2, 1, 0)], axis=3)
+    if channels_first:
+        x = add_node(graph, "Transpose", "pixels.channels_first", [x], perm=[0, 3, 1, 2])
+    replace_tensor(graph, normalised, x)
+    graph.inputs = [images]
+
+
+def give_results(graph: gs.Graph, task: Task | None) -> tuple[Task, int]:
+    """Returns the task, which follows from the output's shape, and the class count."""
+    scores = graph.outputs[0]
+    scores.name = "network:scores"
+    shape = lengths(scores)
+    is_map = len(shape) == 4 and shape[2] * shape[3] > 1
+    found: Task = "segmentation" if is_map else "classification"
+    if task not in (None, found) or len(shape) < 2 or (not is_map and np.prod(shape) != shape[1]):
+        raise TokenrtError(
+            f"The graph's first output is {scores.shape}. A classifier's must be (batch, classes), "
+            f"and a segmenter's (batch, classes, height, width){f'; TASK is {task}' if task else ''}."
+        )
+    if last := producer(scores, "Softmax", "LogSoftmax", "Sigmoid"):
+        scores = last.inputs[0]
+    if shape[1] == 1:  # one logit: the odds of the second class
+        halves = np.array([-0.5, 0.5], np.float32).reshape(2, *[1] * (len(shape) - 2))
+        scores, shape[1] = add_node(graph, "Mul", "result.two_classes", [scores, halves]), 2
+    graph.outputs = [scores]
+    if is_map:
+        if shape[1] > MOST_MASK_CLASSES:
+            raise TokenrtError(
+                f"The graph has {shape[1]} classes; a mask holds {MOST_MASK_CLASSES}."
+            )
+        graph.outputs = _logits_and_mask(graph, scores, shape[2:])
+    elif len(shape) > 2:
+        graph.outputs = [
+            add_node(graph, "Reshape", "result.flat", [scores, integers(-1, shape[1])])
+        ]
+    graph.outputs[0].name = "logits"
+    prune(graph)
+    infer_shapes(graph)
+    return found, shape[1]
+
+
+def _logits_and_mask(graph: gs.Graph, scores: gs.Tensor, size: list[int]) -> list[gs.Tensor]:
+    """The logits leave before they are enlarged: only the probe reads them."""
+    resize = producer(scores, "Resize")
+    logits, zoom = (
+        resize.inputs[0] if resize else scores,
+        np.divide(graph.inputs[0].shape[1:3], size),
+    )
+    if (zoom > 1).all() and not (zoom % 1).any():
+        inputs = [scores, gs.Variable.empty(), np.array([1, 1, *zoom], np.float32)]
+        scores = add_node(graph, "Resize", "result.enlarge", inputs, mode="linear")
+    classes = add_node(graph, "ArgMax", "result.classes", [scores], axis=1, keepdims=0)
+    mask = add_node(graph, "Cast", "result.mask", [classes], to=TensorProto.INT32)
+    mask.name = "mask"
+    return [logits, mask]

@@ -1,0 +1,138 @@
+"""The host's commands, which join the command line through an entry point."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tokenrt.cli.options import Backend, EngineOptions, parse_size, with_engine_options
+from tokenrt.errors import TokenrtError
+
+Out = Annotated[Path | None, Option(help="The bundle. Default: engines/<model>-<precision>.")]
+Data = Annotated[Path | None, Option(help="Labelled images, for --max-drop.")]
+MaxDrop = Annotated[float | None, Option(min=0, help="The budget, in points of top-1 or mIoU.")]
+
+
+@with_engine_options
+def engine(
+    options: EngineOptions,
+    out: Out = None,
+    data: Data = None,
+    max_drop: MaxDrop = None,
+    backend: Backend = "auto",
+) -> None:
+    """Export, rewrite, calibrate, compile and build."""
+    from pipeline.engine import make_bundle
+    from pipeline.request import resolve
+    from pipeline.summary import summarise
+    from tokenrt.trt.plans import build_here
+
+    bundle = make_bundle(resolve(options, out, data, max_drop))
+    try:
+        plan = build_here(bundle, backend)
+    except TokenrtError as error:
+        raise TokenrtError(
+            f"The bundle {bundle.folder} is whole, but has no plan. {error}"
+        ) from error
+    print(summarise(bundle, plan))
+
+
+@with_engine_options
+def export(options: EngineOptions, out: Out = None) -> None:
+    """Run the first stage alone, and print its ONNX file's path."""
+    from pipeline.request import resolve
+    from pipeline.stages.graphs import EXPORTED, exported_graph
+    from tokenrt.console import say
+
+    request = resolve(options, out)
+    say(f"With {request.source.weights.describe(len(exported_graph(request).labels))}:")
+    print(request.work / EXPORTED)
+
+
+@with_engine_options
+def rewrite(options: EngineOptions, out: Out = None) -> None:
+    """Run the stages up to the rewrite, and print its ONNX file's path."""
+    from pipeline.request import resolve
+    from pipeline.stages.graphs import REWRITTEN, rewritten_graph
+    from tokenrt.console import say
+
+    request = resolve(options, out)
+    graph = rewritten_graph(request)
+    say("\n".join([*graph.notes, f"With {request.source.weights.describe(len(graph.labels))}:"]))
+    print(request.work / REWRITTEN)
+
+
+@with_engine_options
+def calibrate(
+    options: EngineOptions, out: Out = None, data: Data = None, max_drop: MaxDrop = None
+) -> None:
+    """Run the stages up to calibration, and print the path of a file for --policy."""
+    from pipeline.request import resolve
+    from pipeline.stages.calibrate import new_calibration, ready_calibration
+    from pipeline.stages.graphs import rewritten_graph
+    from tokenrt.console import say
+    from tokenrt.files import digest, write_whole
+
+    request = resolve(replace(options, precision="int8"), out, data, max_drop)
+    ready, graph = ready_calibration(request, None), rewritten_graph(request)
+    calibration = ready or new_calibration(request, graph)
+    path = request.work / f"precision.{digest(calibration.encode())[:8]}.json"
+    if not path.exists():  # it may have been edited since
+        write_whole(path, calibration.encode())
+    say(f"{calibration.verdict}\nWith {request.source.weights.describe(len(graph.labels))}:")
+    print(path)
+
+
+def train(
+    data: Annotated[Path, Option(help="Class folders; images/ with masks/; or COCO polygons.")],
+    out: Annotated[Path, Option(help="The .safetensors file to write.")],
+    model: Annotated[str | None, Option(help="Default: that of --weights.")] = None,
+    weights: Annotated[str | None, Option(help="A file to fine-tune, or `demo`.")] = None,
+    size: Annotated[str | None, Option(help="384, or height x width: 384x512.")] = None,
+    epochs: Annotated[int | None, Option(min=1)] = None,
+) -> None:
+    """Train or fine-tune. The same command resumes a run that was stopped."""
+    from pipeline.catalogue import find_model
+    from pipeline.training.train import train as run
+    from pipeline.weights_card import read_card
+
+    start = Path(weights).expanduser() if weights and weights != "demo" else None
+    if not (name := model or (start and read_card(start).get("model"))):
+        raise TokenrtError("Give MODEL, such as vt_fpn_r18.")
+    spec = find_model(name)
+    if weights == "demo" and not (start := spec.demo_weights):
+        raise TokenrtError(f"{name} has no demo weights.")
+    run(spec, data, out, start, parse_size(size), epochs)
+
+
+@with_engine_options
+def gpu_check(options: EngineOptions) -> None:
+    """Run the compiled kernels, and whole engines if TensorRT is here, on this GPU."""
+    from pipeline.gpu_check import main
+
+    main(options)
+
+
+def existing_or_new_bundle(options: EngineOptions) -> Path:
+    from pipeline.engine import existing_or_new
+    from pipeline.request import resolve
+
+    return existing_or_new(resolve(options)).folder
+
+
+def precisions_of(options: EngineOptions) -> list[str]:
+    """What a report compares: FP32, with the precision asked for or with all that can be had."""
+    from pipeline.request import resolve
+    from tokenrt.console import say
+
+    if options.precision:
+        return list(dict.fromkeys(["fp32", options.precision]))
+    int8 = resolve(replace(options, precision="int8"))
+    if resolve(options).precision == "int8" or int8.folder.exists():
+        return ["fp32", "fp16", "int8"]
+    say("INT8 is left out: these weights carry no ranges. Add CALIB to include it.")
+    return ["fp32", "fp16"]
+
+
+COMMANDS = (engine, export, rewrite, calibrate, train, gpu_check)

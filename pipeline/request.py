@@ -1,0 +1,153 @@
+"""The user's options, checked and resolved. Free of torch, so that no change means no wait."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import calib
+from calib.record import Calibration, read_calibration, to_calibration
+from pipeline import hub
+from pipeline.catalogue import ModelSpec, find_model
+from pipeline.weights_card import read_card
+from tokenrt.bundle import Precision, Weights
+from tokenrt.cli.options import EngineOptions, parse_size
+from tokenrt.data.labels import read_labels
+from tokenrt.errors import TokenrtError, check_input_limits
+from tokenrt.files import file_digest
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size
+
+
+@dataclass(frozen=True)
+class Source:
+    """What is exported: a model with its weights, or someone's ONNX file."""
+
+    model: str
+    spec: ModelSpec | None
+    path: Path | None
+    weights: Weights
+    size: Size | None
+    labels: list[str] | None
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    task: str | None
+
+    @property
+    def name(self) -> str:
+        if self.spec and self.weights.origin in ("user", "random"):
+            return f"{self.model}-{Path(self.weights.name).stem}"
+        return self.model
+
+    def stored_ranges(self) -> Calibration | None:
+        if self.weights.origin == "demo":
+            return read_calibration(Path(calib.__file__).parent / "ranges" / f"{self.model}.json")
+        if self.spec and self.path and (ranges := read_card(self.path).get("ranges")):
+            return to_calibration(ranges, self.path)
+        return None
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Source
+    options: EngineOptions
+    precision: Precision
+    folder: Path
+    data: Path | None = None
+    max_drop: float | None = None
+
+    @property
+    def batch(self) -> int:
+        return 1 if self.options.batch is None else self.options.batch
+
+    @property
+    def work(self) -> Path:
+        """Where the stages keep their files; all precisions share it."""
+        return self.folder.parent / ".tokenrt-work" / self.source.name
+
+
+def resolve(
+    options: EngineOptions,
+    out: Path | None = None,
+    data: Path | None = None,
+    max_drop: float | None = None,
+) -> Request:
+    if (data is None) != (max_drop is None):
+        raise TokenrtError("DATA and MAX_DROP go together. To calibrate on images, give CALIB.")
+    source = _onnx_source(options, options.onnx) if options.onnx else _model_source(options)
+    has_ranges = options.calib or options.policy or data or source.weights.origin == "random"
+    precision = options.precision or ("int8" if has_ranges or source.stored_ranges() else "fp16")
+    if precision != "int8" and data:
+        raise TokenrtError(f"MAX_DROP steers INT8. To check {precision}, give it to `make report`.")
+    if precision == "fp32" and options.plugins == "on":
+        raise TokenrtError("The plugins are FP16 and INT8, so PLUGINS=on cannot be met at fp32.")
+    folder = (out or Path("engines", f"{source.name}-{precision}")).resolve()
+    request = Request(source, options, precision, folder, data, max_drop)
+    check_input_limits(source.size or (32, 32), request.batch)
+    return request
+
+
+def _model_source(options: EngineOptions) -> Source:
+    if extra := {"task", "mean", "std"}.intersection(options.given):
+        raise TokenrtError(f"{extra.pop().upper()} describes an ONNX file; a MODEL has its own.")
+    path = Path(options.weights).expanduser() if options.weights not in (None, "random") else None  # type: ignore[arg-type]
+    card = read_card(path) if path else {}
+    if not (name := options.model or card.get("model")):
+        raise TokenrtError("Give MODEL, such as ceit_t, or ONNX=file.")
+    spec = find_model(name)
+    if card.get("model", name) != name:
+        raise TokenrtError(f"{path} holds {card['model']} weights, not {name}. Leave MODEL out.")
+    if options.weights == "random":
+        weights = Weights("random", "random", name)
+    elif path:
+        weights = Weights("user", path.name, file_digest(path))
+    elif path := spec.demo_weights:
+        weights, card = Weights("demo", path.name, file_digest(path)), read_card(path)
+    elif spec.family == "resnet":
+        path = hub.resnet_weights(spec.scale)
+        weights = Weights("pretrained", f"timm/{name}.a1_in1k", file_digest(path))
+    else:
+        official = "Give its official checkpoint as WEIGHTS=file, or train" * (
+            spec.family == "ceit"
+        )
+        raise TokenrtError(
+            f"{name} has no weights here; WEIGHTS=random is for timing. {official or 'Train'} it:\n"
+            f"  make train MODEL={name} DATA=dir OUT={name}.safetensors"
+        )
+    size = parse_size(options.size) or (tuple(card["size"]) if "size" in card else None)
+    if size:
+        spec.check_size(size)
+    labels = read_labels(options.labels) if options.labels else None
+    return Source(name, spec, path, weights, size, labels, IMAGENET_MEAN, IMAGENET_STD, None)
+
+
+def _onnx_source(options: EngineOptions, path: Path) -> Source:
+    if options.model or options.weights:
+        raise TokenrtError("An ONNX file holds its model and weights. Leave MODEL and WEIGHTS out.")
+    if not path.is_file():
+        raise TokenrtError(f"There is no ONNX file {path}.")
+    from pipeline.stages.foreign import digest_with_external_data
+
+    mean, std = (
+        _triple("MEAN", options.mean, IMAGENET_MEAN),
+        _triple("STD", options.std, IMAGENET_STD),
+    )
+    if min(std) <= 0:
+        raise TokenrtError(f"STD is {options.std}; it must be above 0.")
+    weights = Weights("user", path.name, digest_with_external_data(path))
+    labels = read_labels(options.labels) if options.labels else None
+    return Source(
+        path.stem, None, path, weights, parse_size(options.size), labels, mean, std, options.task
+    )
+
+
+def _triple(name: str, text: str | None, default: tuple[float, ...]) -> tuple[float, ...]:
+    try:
+        values = (
+            tuple(map(float, text.strip("[]() ").replace(",", " ").split())) if text else default
+        )
+    except ValueError:
+        values = ()
+    if len(values) not in (1, 3) or not all(
+        math.isfinite(each) and abs(each) <= 2 for each in values
+    ):
+        raise TokenrtError(f"{name} is {text!r}; write R,G,B for pixels in 0 to 1 (divide by 255).")
+    return values * (3 // len(values))

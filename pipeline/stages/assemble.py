@@ -1,0 +1,70 @@
+"""A rewritten graph and a calibration, made into a bundle's files."""
+
+from dataclasses import replace
+
+from calib.lower import lower
+from calib.overflow import overflowing_nodes
+from calib.record import Calibration
+from pipeline.request import Request
+from pipeline.stages.graphs import Graph
+from pipeline.stages.kernels import compile_plans, plan_nodes
+from pipeline.stages.make_probe import make_probe
+from plugins.groups import open_graph
+from tokenrt import bundle
+from tokenrt.console import stage
+from tokenrt.files import digest
+from tokenrt.probe import probe_images
+
+WEAK_PROBE = 0.3
+
+
+def assemble(
+    request: Request, graph: Graph, calibration: Calibration, sms: list[int], inputs: dict[str, str]
+) -> dict[str, bytes]:
+    source, precision = request.source, request.precision
+    images, notes = probe_images(graph.size), list(graph.notes)
+    with stage(f"Converting to {precision} and making the probe"):
+        wide = set(calibration.wide)
+        if precision != "fp32":
+            wide.update(overflowing_nodes(open_graph(graph.content), images))
+        lowered = lower(graph.content, precision, replace(calibration, wide=sorted(wide)))
+        files = {bundle.GRAPH: lowered.model.SerializeToString()}
+        probe = make_probe(graph.content, files[bundle.GRAPH], images, precision)
+    if wide:
+        unfused = f", and {', '.join(lowered.unfused)} native" if lowered.unfused else ""
+        notes.append(f"{len(wide)} nodes would overflow FP16, so they stay FP32{unfused}.")
+    if probe.tolerance > WEAK_PROBE:
+        notes.append(f"The probe allows {probe.tolerance:.0%} of error: check with `make report`.")
+    notes += [calibration.verdict] if calibration.verdict else []
+
+    mode = request.options.plugins or "auto"
+    planned = plan_nodes(lowered.model, request.batch) if mode != "off" else {}
+    cubins = {}
+    if planned:
+        with stage(f"Compiling kernels for SM {', '.join(map(str, sms))}"):
+            cubins = compile_plans(list(planned.values()), sms)
+    files |= {cubin.file: image for cubin, image in cubins.items()} | {bundle.PROBE: probe.encode()}
+    if calibration.inputs or calibration.choices:
+        files[bundle.PRECISION] = calibration.encode()
+    manifest = bundle.Manifest(
+        format=bundle.FORMAT,
+        model=source.model,
+        task=graph.task,
+        precision=precision,
+        size=graph.size,
+        batch=request.batch,
+        labels=graph.labels,
+        mean=source.mean,
+        std=source.std,
+        weights=source.weights,
+        plugins=mode,
+        layers=lowered.layers,
+        fused={name: each.plan.key for name, each in planned.items()},
+        plans=list(dict.fromkeys(each.plan for each in planned.values())),
+        cubins=list(cubins),
+        calibration_images=calibration.images,
+        notes=notes,
+        inputs=inputs,
+        files={name: digest(content) for name, content in files.items()},
+    )
+    return files | {bundle.MANIFEST: bundle.encode_manifest(manifest)}

@@ -1,0 +1,64 @@
+"""PyTorch to ONNX: BatchNorm folded, LayerNorm whole, a symbolic batch, and uint8 pixels in."""
+
+import io
+import warnings
+
+import onnx
+import onnx_graphsurgeon as gs
+import torch
+
+from pipeline.canonical import canonicalise
+from pipeline.canonical.ends import give_results, take_pixels
+from pipeline.catalogue import ModelSpec
+from pipeline.models.network import Network, new_network, normalise
+from pipeline.stages.check import check_images, check_same
+from plugins.groups import OpenGraph, close_graph
+from tokenrt.fused import OPSET
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size
+from tokenrt.probe import probe_images
+
+
+def export_network(network: Network) -> onnx.ModelProto:
+    graph = gs.import_onnx(plain_export(network))
+    canonicalise(graph)
+    take_pixels(graph, IMAGENET_MEAN, IMAGENET_STD)
+    give_results(graph, network.spec.task)
+    model = close_graph(OpenGraph(graph))
+    images = check_images(network.size)
+    with torch.no_grad():
+        expected = network.module(normalise(images)).numpy()
+    check_same(model.SerializeToString(), images, expected, "The export differs from PyTorch")
+    return model
+
+
+def plain_export(network: Network) -> onnx.ModelProto:
+    """As anyone would export it. The tracing exporter takes a tenth of the other's time."""
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            network.module,
+            (torch.zeros(1, 3, *network.size),),
+            file,  # type: ignore[arg-type]
+            input_names=["normalised"],
+            dynamic_axes={"normalised": {0: "batch"}},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    return onnx.load_from_string(file.getvalue())
+
+
+def random_network(spec: ModelSpec, size: Size, labels: list[str] | None = None) -> Network:
+    """Seeded, with BatchNorm fitted to the probe so that its outputs vary with the image."""
+    torch.manual_seed(0)
+    classes = 1000 if spec.task == "classification" else 19
+    network = new_network(spec, labels or [f"random {index}" for index in range(classes)], size)
+    last = "bn3" if spec.family == "ceit" or spec.scale >= 50 else "bn2"
+    for name, part in network.module.named_modules():
+        if isinstance(part, torch.nn.BatchNorm2d):
+            part.momentum = 1.0
+            # Quiet residual branches, as trained ones are; loud ones make rounding chaotic.
+            torch.nn.init.constant_(part.weight, 0.2 if name.endswith(last) else 1.0)
+    with torch.no_grad():
+        network.module.train()(normalise(probe_images(size)[:4]))
+    network.module.eval()
+    return network

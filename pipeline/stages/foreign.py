@@ -1,0 +1,136 @@
+"""Someone else's ONNX file, brought to the form that our own export has."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx_graphsurgeon as gs
+from google.protobuf.message import DecodeError
+
+from pipeline.canonical import canonicalise
+from pipeline.canonical.ends import give_results, take_pixels
+from pipeline.stages.check import check_images, check_same
+from plugins.graphs import prune, to_model
+from plugins.groups import OpenGraph, close_graph
+from tokenrt.backends.cpu import open_session
+from tokenrt.errors import TokenrtError, check_input_limits
+from tokenrt.files import digest, file_digest
+from tokenrt.fused import OPSET
+from tokenrt.preprocess import Size
+
+OPSETS = range(11, 24)
+UNSUPPORTED = {
+    "QuantizeLinear": "is quantised already",
+    "DynamicQuantizeLinear": "is quantised already",
+    "DequantizeLinear": "is quantised already",
+    "If": "has control flow",
+    "Loop": "has control flow",
+    "Scan": "has control flow",
+}
+
+
+def digest_with_external_data(path: Path) -> str:
+    tensors = _load(path, with_data=False).graph.initializer
+    names = {
+        each.value for tensor in tensors for each in tensor.external_data if each.key == "location"
+    }
+    return digest(
+        [file_digest(file) for file in (path, *(path.parent / name for name in sorted(names)))]
+    )
+
+
+def adopt(
+    path: Path, size: Size | None, mean: Sequence[float], std: Sequence[float], task: Any
+) -> tuple[onnx.ModelProto, int]:
+    """The graph, and its class count."""
+    graph = gs.import_onnx(_at_our_opset(onnx.inliner.inline_local_functions(_load(path)), path))
+    size = _settle_input(graph, path, size)
+    graph.outputs = graph.outputs[:1]
+    prune(graph)
+    for tensor in (each for node in graph.nodes for each in node.outputs):
+        tensor.shape = None  # the file's may be stale, or name axes as it likes
+    images, (first,) = check_images(size), graph.inputs
+    original = to_model(graph.nodes, graph.inputs, [gs.Variable(graph.outputs[0].name)])
+    canonicalise(graph)
+    take_pixels(graph, mean, std)
+    _check_against(original, graph, images, first, (mean, std))
+    classes = give_results(graph, task)[1]
+    return close_graph(OpenGraph(graph)), classes
+
+
+def _check_against(
+    original: onnx.ModelProto,
+    graph: gs.Graph,
+    images: np.ndarray,
+    first: gs.Variable,
+    statistics: tuple[Sequence[float], Sequence[float]],
+) -> None:
+    feed = ((images[..., ::-1] / 255 - statistics[0]) / statistics[1]).astype(np.float32)
+    feed = feed.transpose(0, 3, 1, 2) if first.shape[1] == 3 else feed
+    session, name = open_session(original), original.graph.input[0].name
+    expected = np.concatenate([session.run(None, {name: each[None]})[0] for each in feed])
+    graph.outputs[0].name = "logits"
+    prune(graph)
+    content = to_model(graph.nodes, graph.inputs, graph.outputs).SerializeToString()
+    check_same(content, images, expected, "The simplified graph differs from the file's")
+
+
+def _load(path: Path, with_data: bool = True) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=with_data)
+    except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
+        raise TokenrtError(f"Cannot read {path} as ONNX: {error}") from error
+    if not model.graph.node:
+        raise TokenrtError(f"{path} holds no ONNX graph.")
+    return model
+
+
+def _at_our_opset(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+    if opset not in OPSETS:
+        raise TokenrtError(f"{path} is at opset {opset}. Export it at 13 to 21.")
+    if opset < OPSET:
+        try:
+            model = onnx.version_converter.convert_version(model, OPSET)
+        except (RuntimeError, onnx.shape_inference.InferenceError) as error:
+            raise TokenrtError(f"Cannot raise {path} to opset {OPSET}: {error}") from error
+    for node in model.graph.node:
+        if node.domain not in ("", "ai.onnx"):
+            raise TokenrtError(
+                f"{path} has the custom op {node.domain}::{node.op_type}. Export without it."
+            )
+        if node.op_type in UNSUPPORTED:
+            raise TokenrtError(
+                f"{path} {UNSUPPORTED[node.op_type]}. Export the plain FP32 network."
+            )
+        # Later opsets only add types to the ops that we keep; these two are new or changed.
+        if not onnx.defs.has(node.op_type, OPSET) or node.op_type == "GroupNormalization":
+            raise TokenrtError(
+                f"{path} has {node.op_type}, which opset {OPSET} lacks. Export at 17."
+            )
+    return model
+
+
+def _settle_input(graph: gs.Graph, path: Path, size: Size | None) -> Size:
+    shape = list(graph.inputs[0].shape or ()) if len(graph.inputs) == 1 else []
+    if len(shape) != 4 or 3 not in (shape[1], shape[3]) or graph.inputs[0].dtype != np.float32:
+        found = ", ".join(f"{each.dtype} {each.shape}" for each in graph.inputs)
+        raise TokenrtError(f"{path} must take one FP32 batch of RGB images, but takes {found}.")
+    sides = slice(2, 4) if shape[1] == 3 else slice(1, 3)
+    own = [side if isinstance(side, int) and side > 0 else None for side in shape[sides]]
+    if size is None and not (own[0] and own[1]):
+        raise TokenrtError(f"{path} takes images of any size. Choose one with SIZE.")
+    size = size or (own[0] or 0, own[1] or 0)
+    if any(side not in (None, wanted) for side, wanted in zip(own, size, strict=True)):
+        raise TokenrtError(f"{path} takes only {own[0]}x{own[1]}. Leave SIZE out.")
+    check_input_limits(size)
+    if isinstance(shape[0], int) and shape[0] > 1:
+        raise TokenrtError(
+            f"{path} takes only batches of {shape[0]}. Export with 1, or a dynamic axis."
+        )
+    shape[0], shape[sides] = 1 if shape[0] == 1 else "batch", size
+    graph.inputs[0].shape = shape
+    return size

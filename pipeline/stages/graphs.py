@@ -1,0 +1,101 @@
+"""The two stages that all precisions share, with their cache."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from filelock import FileLock
+
+from pipeline.imagenet import imagenet_labels
+from pipeline.request import Request, Source
+from pipeline.stages.cache import cached, code_digest
+from tokenrt.errors import TokenrtError
+from tokenrt.files import digest
+from tokenrt.preprocess import Size, Task
+
+EXPORTED, REWRITTEN = "exported.onnx", "rewritten.onnx"
+
+
+@dataclass(frozen=True)
+class Graph:
+    content: bytes
+    task: Task
+    size: Size
+    labels: list[str]
+    fixed_batch: bool
+    notes: list[str]
+
+
+def export_key(source: Source) -> str:
+    described = (source.size, source.labels, source.mean, source.std, source.task)
+    return digest(source.model, source.weights.digest, described, code_digest("export"))
+
+
+def rewrite_key(source: Source) -> str:
+    return digest(export_key(source), code_digest("rewrite"))
+
+
+def exported_graph(request: Request) -> Graph:
+    source = request.source
+    with FileLock(request.work / "stage.lock"):
+        content, facts = cached(
+            request.work / EXPORTED,
+            export_key(source),
+            "Exporting to ONNX",
+            lambda: _export(source),
+        )
+    return Graph(content, **facts | {"size": tuple(facts["size"])})
+
+
+def rewritten_graph(request: Request) -> Graph:
+    exported = exported_graph(request)
+
+    def make() -> tuple[bytes, dict[str, Any]]:
+        from pipeline.stages.rewrite import rewrite
+
+        content, findings = rewrite(exported.content)
+        counts = ", ".join(f"{count} {kind}" for kind, count in findings.matched.items())
+        return content, {"notes": [f"Matched: {counts or 'no fused op'}.", *findings.near_misses]}
+
+    with FileLock(request.work / "stage.lock"):
+        key = rewrite_key(request.source)
+        content, facts = cached(request.work / REWRITTEN, key, "Rewriting into fused ops", make)
+    return replace(exported, content=content, notes=[*facts["notes"], *exported.notes])
+
+
+def _export(source: Source) -> tuple[bytes, dict[str, Any]]:
+    from pipeline.stages.check import has_fixed_batch, input_size
+
+    notes = []
+    if source.spec:
+        from pipeline.models.weights import load_network
+        from pipeline.stages.export import export_network, random_network
+
+        if source.path:
+            network = load_network(source.spec, source.path, source.size)
+        else:
+            network = random_network(
+                source.spec, source.size or source.spec.default_size, source.labels
+            )
+        model, labels = export_network(network), network.labels
+    else:
+        from pipeline.stages.foreign import adopt
+
+        assert source.path
+        model, classes = adopt(source.path, source.size, source.mean, source.std, source.task)
+        labels = [f"class {index}" for index in range(classes)]
+    if source.labels and len(source.labels) != len(labels):
+        raise TokenrtError(
+            f"LABELS names {len(source.labels)} classes, and the network has {len(labels)}."
+        )
+    if not source.labels and labels[0] == "class 0" and len(labels) == 1000:
+        labels = imagenet_labels() or labels
+        if labels[0] != "class 0" and source.weights.origin == "user":
+            notes.append("Its 1,000 classes are taken to be ImageNet's; LABELS=file names others.")
+    facts = {
+        "task": "segmentation" if len(model.graph.output) == 2 else "classification",
+        "size": input_size(model),
+        "labels": source.labels or labels,
+        "fixed_batch": has_fixed_batch(model),
+        "notes": notes,
+    }
+    return model.SerializeToString(), facts

@@ -1,0 +1,21 @@
+"""Replaces the subgraphs that have plugins by fused nodes."""
+
+import onnx
+
+from pipeline.canonical import simplify
+from pipeline.stages.check import check_images, check_same, input_size, run_logits
+from plugins.fusion import Findings, fuse
+from plugins.graphs import infer_shapes
+from plugins.groups import close_graph, open_graph
+
+
+def rewrite(exported: bytes) -> tuple[bytes, Findings]:
+    graph = open_graph(exported).graph
+    infer_shapes(graph)
+    opened, findings = fuse(graph)
+    infer_shapes(graph)
+    simplify(graph)
+    rewritten = close_graph(opened).SerializeToString()
+    images = check_images(input_size(onnx.load_from_string(exported)))
+    check_same(rewritten, images, run_logits(exported, images), "The rewrite changed the graph")
+    return rewritten, findings

@@ -1,0 +1,37 @@
+"""What runs a bundle: TensorRT, TensorRT-RTX or ONNX Runtime, behind one interface."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from tokenrt.bundle import Bundle
+from tokenrt.errors import TokenrtError
+from tokenrt.gpu import gpu_present
+
+BACKENDS = ("auto", "tensorrt", "rtx", "cpu")
+
+
+class Backend(Protocol):
+    name: str
+
+    def run(
+        self, images: np.ndarray, outputs: Sequence[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        """(batch, height, width, 3) uint8 in; arrays that the caller owns out."""
+
+
+def uses_cpu(backend: str) -> bool:
+    if backend not in BACKENDS:
+        raise TokenrtError(f"There is no BACKEND {backend!r}. Choose from {', '.join(BACKENDS)}.")
+    return backend == "cpu" or (backend == "auto" and not gpu_present())
+
+
+def open_backend(bundle: Bundle, backend: str = "auto", exact_fp16: bool = False) -> Backend:
+    if uses_cpu(backend):
+        from tokenrt.backends.cpu import CpuBackend
+
+        return CpuBackend.from_bundle(bundle, exact_fp16)
+    from tokenrt.trt.plans import open_engine
+
+    return open_engine(bundle, backend)

@@ -1,0 +1,63 @@
+"""ONNX Runtime, on any CPU."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import TensorProto, helper
+
+from tokenrt.backends.cpu_graph import lower_for_cpu
+from tokenrt.bundle import GRAPH, Bundle
+from tokenrt.fused import OPSET
+
+
+def open_session(model: onnx.ModelProto, optimise: bool = True) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
+    # Spinning between runs would take cores from decoding and drawing.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+
+@cache
+def products_saturate() -> bool:
+    """Whether this CPU adds pairs of u8 x s8 products in 16 bits, as x86 without VNNI does."""
+    weights = helper.make_tensor("w", TensorProto.INT8, (64, 64), [127] * 4096)
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger", ["x", "w"], ["y"])],
+        "saturation",
+        [helper.make_tensor_value_info("x", TensorProto.UINT8, (8, 64))],
+        [helper.make_tensor_value_info("y", TensorProto.INT32, None)],
+        [weights],
+    )
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", OPSET)])
+    (sums,) = open_session(model).run(None, {"x": np.full((8, 64), 255, np.uint8)})
+    return bool(sums[0, 0] != 64 * 255 * 127)
+
+
+class CpuBackend:
+    def __init__(self, model: onnx.ModelProto, exact_fp16: bool = False) -> None:
+        """Consumes `model`. With `exact_fp16`, FP16 tensors round and overflow as on a GPU."""
+        self.name = f"ONNX Runtime {onnxruntime.__version__} on the CPU"
+        lower_for_cpu(model, exact_fp16, products_saturate())
+        self._session = open_session(model)
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    @classmethod
+    def from_bundle(cls, bundle: Bundle, exact_fp16: bool = False) -> "CpuBackend":
+        return cls(onnx.load_from_string(bundle.read(GRAPH)), exact_fp16)
+
+    def run(
+        self, images: np.ndarray, outputs: Sequence[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        names = list(outputs or self._outputs)
+        return dict(zip(names, self._session.run(names, {"images": images}), strict=True))

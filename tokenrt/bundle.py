@@ -1,0 +1,128 @@
+"""A bundle: the portable folder that the host makes and the device turns into a plan."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from tokenrt.errors import TokenrtError, check_input_limits
+from tokenrt.files import digest
+from tokenrt.kernels.plan import Cubin, LaunchPlan
+from tokenrt.preprocess import Size, Task
+
+FORMAT = 1
+MANIFEST, GRAPH, PROBE, PRECISION = "manifest.json", "model.onnx", "probe.npz", "precision.json"
+
+Precision = Literal["fp32", "fp16", "int8"]
+Plugins = Literal["auto", "on", "off"]
+
+
+@dataclass(frozen=True)
+class Weights:
+    origin: Literal["demo", "pretrained", "user", "random"]
+    name: str
+    digest: str
+
+    def describe(self, classes: int) -> str:
+        return {
+            "demo": f"{classes}-class DEMO weights",
+            "pretrained": f"the pretrained weights {self.name}",
+            "user": f"your weights, {self.name}",
+            "random": "RANDOM weights, for timing only",
+        }[self.origin]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    precision: Precision
+    multiply_adds: int
+    sensitivity: float | None = None  # logit noise when this layer alone is INT8
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    model: str
+    task: Task
+    precision: Precision
+    size: Size
+    batch: int
+    labels: Annotated[list[str], msgspec.Meta(min_length=1)]
+    mean: tuple[float, ...]  # RGB, of pixels in 0 to 1; applied inside the graph
+    std: tuple[float, ...]
+    weights: Weights
+    plugins: Plugins
+    layers: list[Layer]
+    fused: dict[str, int]  # each fused node's launch plan, by key
+    plans: list[LaunchPlan]
+    cubins: list[Cubin]
+    calibration_images: list[str]  # hashes, by which a report finds overlap
+    notes: list[str]
+    inputs: dict[str, str]  # hashes of all that went in
+    files: dict[str, str]
+
+    @property
+    def int8_share(self) -> float:
+        int8 = sum(layer.multiply_adds for layer in self.layers if layer.precision == "int8")
+        return int8 / max(1, sum(layer.multiply_adds for layer in self.layers))
+
+    @property
+    def kinds(self) -> list[str]:
+        return sorted({plan.kind for plan in self.plans})
+
+    def describe(self) -> str:
+        return f"{self.model} at {self.precision}, with {self.weights.describe(len(self.labels))}"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    def read(self, name: str) -> bytes:
+        """A file that the manifest lists, checked against its hash."""
+        path = self.folder / name
+        if not path.resolve().is_relative_to(self.folder):
+            raise TokenrtError(f"{self.folder / MANIFEST} leads outside its folder, to {name}.")
+        content = path.read_bytes() if path.is_file() else None
+        if content is None or digest(content) != self.manifest.files.get(name):
+            raise TokenrtError(f"{path} is missing or damaged. Copy or make the bundle again.")
+        return content
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(manifest), indent=1)
+
+
+def open_bundle(folder: Path | str) -> Bundle:
+    folder = Path(folder).resolve()
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise TokenrtError(f"{folder} is not a bundle: it has no {MANIFEST}. Run `make engine`.")
+    content = path.read_bytes()
+    try:
+        if msgspec.json.decode(content, type=_Version).format > FORMAT:
+            raise TokenrtError("it is from a newer tokenrt. Upgrade to open it")
+        manifest = msgspec.json.decode(content, type=Manifest)
+        check_input_limits(manifest.size, manifest.batch)
+        _check_references(manifest)
+    except (msgspec.MsgspecError, UnicodeDecodeError, TokenrtError) as error:
+        raise TokenrtError(f"Cannot use {path}: {str(error).rstrip('.')}.") from error
+    return Bundle(folder, manifest)
+
+
+@dataclass(frozen=True)
+class _Version:
+    format: int
+
+
+def _check_references(manifest: Manifest) -> None:
+    for name in (*manifest.files, *(cubin.file for cubin in manifest.cubins)):
+        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+            raise TokenrtError(f"{name!r} leads outside the bundle")
+    if not {GRAPH, PROBE} <= set(manifest.files):
+        raise TokenrtError(f"it does not list {GRAPH} and {PROBE}")
+    if not set(manifest.fused.values()) <= {plan.key for plan in manifest.plans}:
+        raise TokenrtError("a launch plan is missing or changed")

@@ -1,0 +1,125 @@
+"""The commands that also run on a device."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from tokenrt.cli.host import require_host, resolve_bundles
+from tokenrt.cli.options import Backend, EngineOptions, with_engine_options
+from tokenrt.errors import TokenrtError
+
+OneBundle = Annotated[Path | None, Argument(help="A bundle; or else give --model.")]
+Bundles = Annotated[list[Path] | None, Argument(help="Bundles; or else give --model.")]
+
+
+@with_engine_options
+def build(options: EngineOptions, bundles: Bundles = None, backend: Backend = "auto") -> None:
+    """Build a bundle's plan for this GPU, and check it against the probe."""
+    from tokenrt.bundle import open_bundle
+    from tokenrt.console import say
+    from tokenrt.trt.plans import build_here
+
+    for folder in resolve_bundles(bundles, replace(options, plugins=None) if bundles else options):
+        bundle = open_bundle(folder)
+        say(f"{bundle.manifest.describe()}\n{build_here(bundle, backend, options.plugins)}")
+
+
+@with_engine_options
+def video(
+    options: EngineOptions,
+    bundle: OneBundle = None,
+    source: Annotated[
+        str | None,
+        Option(help="A file, folder, glob, camera, csi://0, URL or GStreamer pipeline."),
+    ] = None,
+    out: Annotated[Path | None, Option(help="A video, an image, or a folder of images.")] = None,
+    results: Annotated[Path | None, Option(help="A JSON Lines file.")] = None,
+    masks: Annotated[Path | None, Option(help="A folder for class masks, as PNGs.")] = None,
+    serve: Annotated[str | None, Option(help="PORT, or HOST:PORT, for a live page.")] = None,
+    window: Annotated[
+        bool, Option("--window", help="Default when there is no other output.")
+    ] = False,
+    frames: Annotated[int | None, Option(min=1, help="Stop after this many.")] = None,
+    backend: Backend = "auto",
+) -> None:
+    """Run a camera, a stream or files through a model. The default source is the first camera."""
+    import tokenrt
+    from tokenrt.console import say
+    from tokenrt.video import Outputs, open_source, run
+
+    outputs = Outputs(out, results, masks, serve, window or not (out or results or masks or serve))
+    opened = open_source(source)
+    outputs.check(opened)
+    model = tokenrt.load(*resolve_bundles([bundle] if bundle else None, options), backend=backend)  # type: ignore[misc]
+    say(f"Running {model!r}.")
+    say(run(model, opened, outputs, limit=frames).describe())
+
+
+@with_engine_options
+def report(
+    options: EngineOptions,
+    data: Annotated[Path, Option(help="A labelled folder, plain images, or a video.")],
+    bundles: Bundles = None,
+    out: Annotated[Path | None, Option(help="Default: reports/<model>.")] = None,
+    max_drop: Annotated[float | None, Option(min=0, help="Fail past this many points.")] = None,
+    backend: Backend = "auto",
+) -> None:
+    """Measure what FP16 and INT8 lose against FP32."""
+    from tokenrt.report import make_report
+
+    if not data.exists():
+        raise TokenrtError(f"There is no folder or video {data}.")
+    precisions = (
+        [] if bundles or not options.given else require_host("MODEL").precisions_of(options)
+    )
+    make_report(resolve_bundles(bundles, options, precisions), data, out, backend, max_drop)
+
+
+@with_engine_options
+def bench(
+    options: EngineOptions,
+    bundles: Bundles = None,
+    out: Annotated[Path, Option(help="The JSON file; a table goes beside it.")] = Path(
+        "bench.json"
+    ),
+    only: Annotated[str | None, Option(help="Sections, with commas between them.")] = None,
+    backend: Backend = "auto",
+) -> None:
+    """Time every path that this machine can run, beside its fastest peer."""
+    folders = resolve_bundles(bundles, options) if bundles or options.given else []
+    from tokenrt.bench import run_benchmarks
+
+    run_benchmarks(folders, only, backend, out)
+
+
+def doctor() -> None:
+    """Check the board, the driver, TensorRT, GStreamer and the cameras."""
+    from tokenrt.doctor import examine
+
+    findings = examine()
+    print("\n".join(finding.describe() for finding in findings))
+    if any(finding.is_fatal for finding in findings):
+        raise Exit(1)
+
+
+def package(
+    bundle: Annotated[Path, Argument(help="A bundle.")],
+    triton: Annotated[Path | None, Option(help="A Triton Inference Server repository.")] = None,
+    onnx: Annotated[Path | None, Option(help="A file in standard ops, for trtexec.")] = None,
+    backend: Backend = "auto",
+) -> None:
+    """Write a bundle, without plugins, for other runtimes."""
+    from tokenrt.bundle import open_bundle
+    from tokenrt.package import write_onnx, write_repository
+
+    if not triton and not onnx:
+        raise TokenrtError("Give --triton DIR or --onnx FILE.")
+    if onnx:
+        write_onnx(open_bundle(bundle), onnx)
+    if triton:
+        write_repository(open_bundle(bundle), triton, backend)
+
+
+COMMANDS = (build, video, report, bench, doctor, package)

@@ -1,0 +1,38 @@
+"""Latencies, kept in constant memory."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from math import log
+
+STEP = 1.01  # percentiles are right to 1%
+
+
+class Latencies:
+    def __init__(self) -> None:
+        self._bins: Counter[int] = Counter()
+
+    def add(self, seconds: float) -> None:
+        self._bins[round(log(max(seconds, 1e-9), STEP))] += 1
+
+    def percentile_ms(self, percent: float) -> float:
+        left = self._bins.total() * percent / 100
+        for level, count in sorted(self._bins.items()):
+            left -= count
+            if left <= 0:
+                return 1000 * STEP**level
+        return float("nan")
+
+
+def measure(*actions: Callable[[], object], seconds: float = 1.0) -> list[Latencies]:
+    """Time the actions in turns, so that a busy moment falls on them all."""
+    for action in actions * 3:
+        action()
+    results = [Latencies() for _ in actions]
+    for _ in range(5):
+        for action, result in zip(actions, results, strict=True):
+            end = time.perf_counter() + seconds / 5
+            while (start := time.perf_counter()) < end:
+                action()
+                result.add(time.perf_counter() - start)
+    return results

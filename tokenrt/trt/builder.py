@@ -1,0 +1,77 @@
+"""A bundle's graph to a plan, with either TensorRT."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import onnx
+from onnx import helper, numpy_helper
+
+from tokenrt.bundle import GRAPH, Bundle
+from tokenrt.errors import TokenrtError
+from tokenrt.files import write_whole
+from tokenrt.fused import DOMAIN, fused_nodes, inline, set_nodes
+from tokenrt.kernels.plan import pack_constants
+from tokenrt.trt import plugin
+from tokenrt.trt.library import Library
+
+
+def graph_for_parser(bundle: Bundle, plugin_kinds: Collection[str] = ()) -> onnx.ModelProto:
+    """Each fused node as the plugin or as its definition: the parser is left no choice."""
+    model = onnx.load_from_string(bundle.read(GRAPH))
+    fused = fused_nodes(model)
+    inline(model, keep=plugin_kinds)
+    nodes = []
+    for node in model.graph.node:
+        if node.domain == DOMAIN:
+            constants = fused[node.name].constants
+            inputs = list(node.input[: len(fused[node.name].input_shapes)])
+            if constants:
+                inputs.append(f"{node.name}/constants")
+                packed = numpy_helper.from_array(pack_constants(constants), inputs[-1])
+                model.graph.initializer.append(packed)
+            node = helper.make_node(
+                plugin.NAME,
+                inputs,
+                node.output,
+                node.name,
+                plugin_version=plugin.VERSION,
+                plugin_namespace=plugin.NAMESPACE,
+                plan=bundle.manifest.fused[node.name],
+            )
+        nodes.append(node)
+    set_nodes(model, nodes)
+    return model
+
+
+def build_plan(
+    library: Library, model: onnx.ModelProto, batch: int, timings: Path | None = None
+) -> bytes:
+    """`timings` is a cache file that lets later builds skip the layers that earlier ones timed."""
+    trt, checked = library.trt, library.checked
+    try:
+        builder = trt.Builder(library.logger)
+    except TypeError:  # how the bindings report a factory that returned null
+        builder = checked(None, "start its builder")
+    flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = checked(builder.create_network(flags), "create a network")
+    parser = trt.OnnxParser(network, library.logger)
+    serialised = model.SerializeToString()
+    if not parser.parse(serialised):
+        cause = parser.get_error(0) if parser.num_errors else "it gave no reason"
+        raise TokenrtError(f"{library.name} could not parse the graph: {cause}")
+    config = checked(builder.create_builder_config(), "create a configuration")
+    if library.backend == "tensorrt":
+        config.clear_flag(trt.BuilderFlag.TF32)
+    images = network.get_input(0)
+    if images.shape[0] == -1:
+        image = tuple(images.shape)[1:]
+        profile = builder.create_optimization_profile()
+        profile.set_shape(images.name, (1, *image), (batch, *image), (batch, *image))
+        checked(config.add_optimization_profile(profile) >= 0, "take the batch's range")
+    if timings:
+        cache = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
+        checked(config.set_timing_cache(checked(cache, "read its timings"), False), "use timings")
+    plan = checked(builder.build_serialized_network(network, config), "build a plan")
+    if timings:
+        write_whole(timings, bytes(config.get_timing_cache().serialize()))
+    return bytes(plan)

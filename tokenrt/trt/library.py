@@ -1,0 +1,53 @@
+"""Importing TensorRT or TensorRT-RTX, and turning their False and None into errors."""
+
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+from tokenrt.errors import TokenrtError
+from tokenrt.gpu import require
+
+Value = TypeVar("Value")
+
+MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+RTX_SMS = (75, 80, 86, 89, 120, 121)
+OLDEST = (10, 3)
+
+
+class Library:
+    def __init__(self, backend: str, trt: Any) -> None:
+        self.backend, self.trt = backend, trt
+        self.name = f"{'TensorRT-RTX' if backend == 'rtx' else 'TensorRT'} {trt.__version__}"
+        self.errors: list[str] = []
+        errors = self.errors
+
+        class Logger(trt.ILogger):  # type: ignore[misc]
+            def log(self, severity: Any, message: str) -> None:
+                if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
+                    errors.append(message)
+                    del errors[:-3]
+
+        self.logger = Logger()
+
+    def checked(self, value: Value | None, action: str) -> Value:
+        if value is None or value is False:
+            cause = " ".join(self.errors).strip() or "It gave no reason."
+            self.errors.clear()
+            raise TokenrtError(f"{self.name} could not {action}: {cause}")
+        return value
+
+
+@cache
+def open_library(backend: str) -> Library:
+    trt = require(MODULES[backend], "`tokenrt doctor` says how to get it; BACKEND=cpu needs none.")
+    if backend == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < OLDEST:
+        raise TokenrtError(
+            f"TensorRT {trt.__version__} is too old; 10.3 or later is needed. "
+            "On a Jetson that means JetPack 6.1 or later."
+        )
+    return Library(backend, trt)
+
+
+def best_backend(sm: int) -> str:
+    only_rtx = not find_spec("tensorrt") and find_spec("tensorrt_rtx")
+    return "rtx" if only_rtx and sm in RTX_SMS else "tensorrt"

@@ -1,0 +1,142 @@
+"""The one TensorRT plugin. It carries out any launch plan; its only field is the plan's key."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tokenrt.bundle import Bundle
+from tokenrt.errors import TokenrtError
+from tokenrt.kernels.launcher import Launcher
+from tokenrt.kernels.plan import Addresses, LaunchPlan, best_sm
+
+NAME, VERSION, NAMESPACE, FIELD = "TokenrtLaunchPlan", "1", "tokenrt", "plan"
+
+
+@dataclass(frozen=True)
+class LoadedPlan:
+    plan: LaunchPlan
+    launcher: Launcher
+    key: np.ndarray  # a PluginField does not own its buffer
+
+
+loaded_plans: dict[int, LoadedPlan] = {}
+launch_failures: list[Exception] = []  # TensorRT only prints what enqueue raises
+
+
+def load_plans(bundle: Bundle, sm: int) -> None:
+    """Load the bundle's kernels into the current context, before any build or capture."""
+    manifest = bundle.manifest
+    fitting = best_sm({cubin.sm for cubin in manifest.cubins}, sm)
+    if fitting is None:
+        raise TokenrtError(f"{bundle.folder} has no kernels for SM {sm}. Add it with TARGET.")
+    if missing := [plan for plan in manifest.plans if plan.key not in loaded_plans]:
+        cubins = [cubin for cubin in manifest.cubins if cubin.sm == fitting]
+        launcher = Launcher((cubin, bundle.read(cubin.file)) for cubin in cubins)
+        for plan in missing:
+            loaded_plans[plan.key] = LoadedPlan(plan, launcher, np.array([plan.key], np.int32))
+
+
+@cache  # also keeps the creator alive, which the registry does not
+def register(trt: Any) -> Any:
+    """Define the plugin on this TensorRT's base classes, and register its creator."""
+    # The lean runtime has no builder, and so no build capability.
+    names = ("IPluginV3", "IPluginV3OneCore", "IPluginV3OneBuild", "IPluginV3OneRuntime")
+    bases = [getattr(trt, name) for name in names if hasattr(trt, name)]
+
+    class Plugin(*bases):  # type: ignore[misc]
+        def __init__(self, key: int, tactic: int = 0) -> None:
+            for base in bases:
+                base.__init__(self)
+            self.key, self.tactic, self.loaded = key, tactic, loaded_plans[key]
+            self.plugin_name, self.plugin_version = NAME, VERSION
+            self.plugin_namespace = NAMESPACE
+            self.num_outputs = 1
+            self.timing_cache_id = str(key)
+            field = trt.PluginField(FIELD, self.loaded.key, trt.PluginFieldType.INT32)
+            self.fields = trt.PluginFieldCollection([field])
+
+        def get_capability_interface(self, capability: Any) -> "Plugin":
+            return self
+
+        def clone(self) -> "Plugin":
+            return Plugin(self.key, self.tactic)
+
+        def attach_to_context(self, context: Any) -> "Plugin":
+            return self.clone()
+
+        def get_fields_to_serialize(self) -> Any:
+            return self.fields
+
+        def get_output_data_types(self, input_types: list[Any]) -> list[Any]:
+            return [trt.DataType.HALF]
+
+        def get_output_shapes(
+            self, inputs: list[Any], shape_inputs: Any, builder: Any
+        ) -> list[Any]:
+            shape = self.loaded.plan.output_shape
+            output = trt.DimsExprs(1 + len(shape))
+            output[0] = inputs[0][0]
+            for axis, length in enumerate(shape, 1):
+                output[axis] = builder.constant(length)
+            return [output]
+
+        def supports_format_combination(self, pos: int, in_out: list[Any], inputs: int) -> bool:
+            plan, tensor = self.loaded.plan, in_out[pos].desc
+            if len(plan.input_shapes) <= pos < inputs:  # the packed constants
+                wanted = (trt.DataType.INT32, trt.TensorFormat.LINEAR)
+            else:
+                shape = plan.input_shapes[pos] if pos < inputs else plan.output_shape
+                layout = trt.TensorFormat.HWC8 if len(shape) == 3 else trt.TensorFormat.LINEAR
+                wanted = (trt.DataType.HALF, layout)
+            return (tensor.type, tensor.format) == wanted
+
+        def configure_plugin(self, inputs: list[Any], outputs: list[Any]) -> None:
+            """Nothing to do: a plan holds for every batch."""
+
+        def on_shape_change(self, inputs: list[Any], outputs: list[Any]) -> None:
+            """Nothing to do: `enqueue` reads the batch."""
+
+        def get_workspace_size(self, inputs: list[Any], outputs: list[Any]) -> int:
+            return int(inputs[0].max[0]) * self.loaded.plan.workspace
+
+        def get_valid_tactics(self) -> list[int]:
+            return list(range(1, len(self.loaded.plan.tactics) + 1))
+
+        def set_tactic(self, tactic: int) -> None:
+            self.tactic = max(tactic - 1, 0)  # tactics count from 1, and 0 is the default
+
+        def enqueue(
+            self,
+            input_descriptions: list[Any],
+            output_descriptions: list[Any],
+            inputs: list[int],
+            outputs: list[int],
+            workspace: int,
+            stream: int,
+        ) -> None:
+            try:
+                addresses = Addresses(inputs, outputs[0], inputs[-1], workspace)
+                batch = int(input_descriptions[0].dims[0])
+                self.loaded.launcher.run(self.loaded.plan, self.tactic, addresses, batch, stream)
+            except Exception as error:
+                launch_failures.append(error)
+                raise
+
+    class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.IPluginCreatorV3One.__init__(self)
+            self.name, self.plugin_version, self.plugin_namespace = NAME, VERSION, NAMESPACE
+            self.example = np.zeros(1, np.int32)
+            field = trt.PluginField(FIELD, self.example, trt.PluginFieldType.INT32)
+            self.fields = trt.PluginFieldCollection([field])
+            self.field_names = self.fields
+
+        def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin:
+            return Plugin(next(int(field.data[0]) for field in fields if field.name == FIELD))
+
+    creator = Creator()
+    if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
+        raise TokenrtError(f"TensorRT refused to register the plugin {NAME}.")
+    return creator
