@@ -16,6 +16,7 @@ from tokenrt.data import metrics
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.images import fingerprint
 from tokenrt.errors import TokenrtError
+from tokenrt.parallel import in_parallel
 from tokenrt.preprocess import Size, Task, preprocess
 
 FEWEST_IMAGES = 12
@@ -98,9 +99,10 @@ def _parts(data: Dataset, size: Size, calibrated: Collection[str]) -> list[Datas
 
 def _counts(backend: CpuBackend, data: Dataset, task: Task, size: Size) -> np.ndarray:
     name = "logits" if task == "classification" else "mask"
-    counts = []
-    for index in progress(range(len(data)), "scoring"):
+
+    def count(index: int) -> np.ndarray:
         image, truth = data.read(index)
         output = backend.run(preprocess(image, task, size)[None], [name])[name][0]
-        counts.append(metrics.count(output, truth, len(data.classes)))
-    return np.stack(counts)
+        return metrics.count(output, truth, len(data.classes))
+
+    return np.stack(list(progress(in_parallel(count, range(len(data))), "scoring", len(data))))

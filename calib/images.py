@@ -9,10 +9,10 @@ import numpy as np
 from tokenrt.console import say
 from tokenrt.data.datasets import photos_in
 from tokenrt.data.images import fingerprint, read_image
+from tokenrt.data.videos import spread_frames
 from tokenrt.errors import TokenrtError
 from tokenrt.files import digest, file_digest
 from tokenrt.preprocess import Size, Task, preprocess
-from tokenrt.video.decoding import spread_frames
 
 FEWEST = 8
 MOST, MOST_PIXELS = 256, 16_000_000

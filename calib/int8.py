@@ -23,7 +23,16 @@ def quantise_weight(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(outputs, inputs, taps) as INT8 steps, and a scale for each output."""
     peaks = np.abs(weight).max((1, 2))
     scales = np.where(peaks > 0, np.maximum(peaks / 127, 1e-7), SMALLEST_SCALE).astype(np.float32)
-    return np.rint(weight / scales[:, None, None]).clip(-127, 127).astype(np.int8), scales
+    exact = weight / scales[:, None, None]
+    steps = np.rint(exact)
+    if weight.shape[2] > 1:
+        # Neighbouring pixels are alike, so what matters most is the sum of a kernel's errors.
+        # Round the taps that were nearest a tie the other way, until that is under half a step.
+        excess = np.rint((steps - exact).sum(2, keepdims=True))
+        direction = np.sign(excess)
+        rank = np.argsort(np.argsort(direction * (exact - steps), 2), 2)
+        steps -= direction * (rank < np.abs(excess))
+    return steps.clip(-127, 127).astype(np.int8), scales
 
 
 def quantise(graph: gs.Graph, layers: dict[str, Layer], calibration: Calibration) -> set[int]:
@@ -33,34 +42,32 @@ def quantise(graph: gs.Graph, layers: dict[str, Layer], calibration: Calibration
     known = {id(node) for node in graph.nodes}
     typed: set[int] = set()
     shared: dict[str, gs.Variable] = {}  # one quantiser for each tensor, or TensorRT cannot fuse it
-    for name, choice in chosen.items():
-        typed |= _quantise_layer(graph, layers[name], choice, calibration.ranges[name], shared)
+    # All smoothing comes first, since it may fold into the weights of an earlier layer.
+    smoothed = {
+        name: _smooth(graph, layers[name], choice, calibration.ranges[name])
+        for name, choice in chosen.items()
+    }
+    for name, (scale, gain, shift) in smoothed.items():
+        node = layers[name].node
+        if (x := node.inputs[0]).name not in shared:
+            shared[x.name] = _round_trip(graph, node, x, scale)
+        node.inputs[0] = shared[x.name]
+        typed |= _quantise_weights(graph, layers[name], calibration.ranges[name], gain, shift)
     for skip in skips:
         x = skip.add.inputs[skip.at]
         if x.name not in shared and skip.name in calibration.ranges:
-            amax = calibration.ranges[skip.name].variants["none"].amax["max"]
+            amax = (
+                calibration.ranges[skip.name].variants["none"].amax[chosen[skip.convolution].method]
+            )
             shared[x.name] = _round_trip(graph, skip.add, x, input_scale(amax))
         skip.add.inputs[skip.at] = shared.get(x.name, x)
     return typed | ({id(node) for node in graph.nodes} - known)
 
 
-def _quantise_layer(
-    graph: gs.Graph, layer: Layer, choice: Choice, ranges: Ranges, shared: dict[str, gs.Variable]
+def _quantise_weights(
+    graph: gs.Graph, layer: Layer, ranges: Ranges, gain: np.ndarray, shift: np.ndarray
 ) -> set[int]:
-    node, weight, x = layer.node, layer.weight, layer.node.inputs[0]
-    variant = ranges.variants[choice.smoothing]
-    scale = input_scale(variant.amax[choice.method])
-    gain, shift = np.ones(weight.shape[1]), np.zeros(weight.shape[1])
-    if choice.smoothing != "none":
-        gain = np.array(variant.gain)
-        if ranges.centre:  # in whole steps, so that zero stays exact
-            shift = np.rint(-np.array(ranges.centre) * gain / scale) * scale
-        node.inputs[0] = _round_trip(graph, node, _smooth(graph, layer, gain, shift), scale)
-    else:
-        if x.name not in shared:
-            shared[x.name] = _round_trip(graph, node, x, scale)
-        node.inputs[0] = shared[x.name]
-
+    node, weight = layer.node, layer.weight
     steps, scales = quantise_weight(weight / gain[:, None])
     # The bias takes back the shift, and the mean of the weights' rounding error.
     rounded = steps.sum(2, np.float64) * scales[:, None]
@@ -73,19 +80,31 @@ def _quantise_layer(
     return {id(node), id(_add_to_bias(graph, layer, correction))}
 
 
-def _smooth(graph: gs.Graph, layer: Layer, gain: np.ndarray, shift: np.ndarray) -> gs.Tensor:
-    node, x = layer.node, layer.node.inputs[0]
-    if norm := layer.norm:
-        old_gain, old_shift = norm.inputs[1:]
-        old_gain.values = (old_gain.values * gain).astype(np.float32)
-        old_shift.values = (old_shift.values * gain + shift).astype(np.float32)
-        return x
-    if layer.is_convolution:
-        return add_beside(
+def _smooth(
+    graph: gs.Graph, layer: Layer, choice: Choice, ranges: Ranges
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Make the layer's input `x * gain + shift`. Returns its scale, that gain and that shift."""
+    node, variant = layer.node, ranges.variants[choice.smoothing]
+    scale = input_scale(variant.amax[choice.method])
+    gain, shift = np.ones(len(ranges.mean)), np.zeros(len(ranges.mean))
+    if choice.smoothing == "none":
+        return scale, gain, shift
+    gain, x = np.array(variant.gain), node.inputs[0]
+    if ranges.centre:  # in whole steps, so that zero stays exact
+        shift = np.rint(-np.array(ranges.centre) * gain / scale) * scale
+    if earlier := layer.norm or layer.feeder:
+        for constant, added in zip(earlier.inputs[1:], (0, shift), strict=False):
+            constant.values = (constant.values.T * gain + added).T.astype(np.float32)
+    elif layer.is_convolution:
+        node.inputs[0] = add_beside(
             graph, node, "Mul", "smooth", x, _constant(node, "gain", gain[:, None, None])
         )
-    x = add_beside(graph, node, "Mul", "smooth", x, _constant(node, "gain", gain))
-    return add_beside(graph, node, "Add", "centre", x, _constant(node, "shift", shift))
+    else:
+        x = add_beside(graph, node, "Mul", "smooth", x, _constant(node, "gain", gain))
+        node.inputs[0] = add_beside(
+            graph, node, "Add", "centre", x, _constant(node, "shift", shift)
+        )
+    return scale, gain, shift
 
 
 def _round_trip(graph: gs.Graph, node: gs.Node, x: gs.Tensor, scale: np.ndarray) -> gs.Variable:
@@ -99,7 +118,7 @@ def _add_to_bias(graph: gs.Graph, layer: Layer, amount: np.ndarray) -> gs.Node:
     node, y = layer.node, layer.node.outputs[0]
     if layer.is_convolution:
         old = node.inputs[2].values if len(node.inputs) > 2 else 0
-        node.inputs[2:] = [_constant(node, "bias", old + amount)]
+        node.inputs = [*node.inputs[:2], _constant(node, "bias", old + amount)]
         return node
     add = sole_reader(y, "Add")
     if add and (operand := constant_operand(add)) and operand[1].shape == amount.shape:

@@ -42,8 +42,17 @@ class Layer:
         return norm if fits else None
 
     @property
+    def feeder(self) -> gs.Node | None:
+        """Likewise a convolution, since a positive gain passes through ReLU and max-pooling."""
+        x = self.node.inputs[0]
+        while sole_reader(x) and (step := producer(x, "Relu", "MaxPool")):
+            x = step.inputs[0]
+        conv = producer(x, "Conv") if self.is_convolution and sole_reader(x) else None
+        return conv if conv and all(map(is_constant, conv.inputs[1:])) else None
+
+    @property
     def smooths_for_free(self) -> bool:
-        return self.in_fused_op or self.norm is not None
+        return self.in_fused_op or self.norm is not None or self.feeder is not None
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,7 @@ def measure_ranges(rewritten: bytes, images: np.ndarray) -> dict[str, Ranges]:
 def _ranges(site: Observed, layer: Layer | None) -> Ranges:
     low, high, rows = np.min(site.lows, 0), np.max(site.highs, 0), np.concatenate(site.rows)
     if layer is None:
-        peak = float(max(-low.min(), high.max()))
-        return Ranges([], [], {"none": Variant({"max": peak}, {})})
+        return Ranges([], [], {"none": Variant(_amax_by_method(rows, np.maximum(high, -low)), {})})
     centre = _short((low + high) / 2) if not layer.is_convolution else []
     variants: dict[Smoothing, Variant] = {}
     for smoothing in SMOOTHINGS:

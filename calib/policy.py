@@ -31,7 +31,8 @@ class Trials:
         self.reference = self.logits({})
 
     def logits(self, choices: Choices) -> np.ndarray:
-        backend = CpuBackend(quantised_only(self.rewritten, self.calibration.choosing(choices)))
+        model = quantised_only(self.rewritten, self.calibration.choosing(choices))
+        backend = CpuBackend(model, exact_fp16=True)
         return logits_of(lambda images: backend.run(images, ["logits"]), self.images)
 
     def noise(self, choices: Choices) -> float:

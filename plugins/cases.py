@@ -25,6 +25,16 @@ class Case:
     timed: bool = False  # a shape of the shipped models
 
     @property
+    def least_bytes(self) -> int:
+        """For one image: its inputs and output, once each, in FP16."""
+        output = self.expected(self.inputs(1), torch.float32)
+        return 2 * (sum(int(np.prod(shape)) for shape in self.node.input_shapes) + output.numel())
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(array.nbytes for array in self.node.constants.values())
+
+    @property
     def is_int8(self) -> bool:
         return any(array.dtype == np.int8 for array in self.node.constants.values())
 
@@ -64,7 +74,11 @@ class Case:
 
 
 def stored(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+    return (
+        tensor.contiguous(memory_format=torch.channels_last)
+        if tensor.ndim == 4
+        else tensor.contiguous()
+    )
 
 
 def random_norm(role: str, width: int, random: np.random.Generator) -> dict[str, np.ndarray]:

@@ -8,15 +8,18 @@ import subprocess
 import tempfile
 from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from importlib.metadata import distribution
 from pathlib import Path
 
 from plugins.planning import Kernel
 from tokenrt.errors import TokenrtError
 from tokenrt.kernels.plan import Cubin
 from tokenrt.kernels.targets import ARCHITECTURES
+from tokenrt.parallel import cores
 
 TRITON_TYPES = {"float32": "*fp32", "float16": "*fp16", "int8": "*i8"}
-LAST_CUDA_12_SM = 100
+TENSOR_MEMORY_COLUMNS = 512
 
 
 def compile_kernels(
@@ -26,7 +29,7 @@ def compile_kernels(
     jobs = [(kernel, sm) for kernel in kernels for sm in sms]
     if not jobs:
         return
-    workers = min(len(os.sched_getaffinity(0)), len(jobs), 16)
+    workers = min(cores(), len(jobs), 16)
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
     try:
         yield from pool.map(_compile, *zip(*jobs, strict=True))
@@ -42,10 +45,21 @@ def inspect_cubin(image: bytes, option: str) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True, env=path).stdout
 
 
-def _tool(name: str) -> Path:
-    import triton
+def can_compile(sm: int) -> bool:
+    return _ptxas(sm) is not None
 
-    return Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / name
+
+@cache
+def _ptxas(sm: int) -> Path | None:
+    """The oldest that knows this SM, since a cubin needs a driver as new as its ptxas."""
+    for tool in map(_tool, ("ptxas", "ptxas-blackwell")):
+        if f"'sm_{sm}'" in subprocess.run([tool, "--help"], capture_output=True, text=True).stdout:
+            return tool
+    return None
+
+
+def _tool(name: str) -> Path:
+    return Path(str(distribution("triton").locate_file(f"triton/backends/nvidia/bin/{name}")))
 
 
 def _start_worker() -> None:
@@ -59,9 +73,7 @@ def _compile(kernel: Kernel, sm: int) -> tuple[Cubin, bytes]:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    # A cubin needs a driver as new as its ptxas, so CUDA 12's serves every SM that it knows.
-    ptxas = _tool("ptxas" if sm <= LAST_CUDA_12_SM else "ptxas-blackwell")
-    os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = str(ptxas)
+    os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = str(_ptxas(sm))
     function = getattr(importlib.import_module(kernel.module), kernel.function)
     if function.arg_names[: len(kernel.pointers)] != list(kernel.pointers):
         raise ValueError(f"{kernel.function} takes {function.arg_names}, not {[*kernel.pointers]}")
@@ -75,7 +87,11 @@ def _compile(kernel: Kernel, sm: int) -> tuple[Cubin, bytes]:
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
     compiled = triton.compile(source, GPUTarget("cuda", sm, 32), options)
     image, facts = compiled.asm["cubin"], compiled.metadata
-    if facts.global_scratch_size or facts.shared > ARCHITECTURES[sm].shared_bytes:
+    too_large = (
+        facts.shared > ARCHITECTURES[sm].shared_bytes
+        or (facts.tmem_size or 0) > TENSOR_MEMORY_COLUMNS
+    )
+    if too_large or facts.global_scratch_size:
         raise TokenrtError(
             f"{kernel.function} needs more memory than SM {sm} has. Use PLUGINS=off."
         )

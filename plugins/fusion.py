@@ -66,10 +66,9 @@ def _replace(opened: OpenGraph, match: Match, name: str) -> None:
                 raise NearMissError(f"{reader} also reads what {node.name} computes")
     batch = 1 if graph.inputs[0].shape[0] == 1 else 2
     _compare(match, (old, new), output, batch)
-    replace_tensor(graph, match.output, output)
+    with opened.rewiring():
+        replace_tensor(graph, match.output, output)
     output.dtype, output.shape = match.output.dtype, match.output.shape
-    for other in opened.groups.values():
-        other.inputs = [output if each is match.output else each for each in other.inputs]
     opened.groups[name] = group
     prune(graph)
     if any(each.shape is None for each in group.inputs):

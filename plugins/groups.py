@@ -3,6 +3,8 @@
 Calibration works on the open form, so a layer is quantised by one piece of code wherever it is.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +28,25 @@ class Group:
 class OpenGraph:
     graph: gs.Graph
     groups: dict[str, Group] = field(default_factory=dict)
+
+    @contextmanager
+    def rewiring(self) -> Iterator[None]:
+        """Keeps each group's list of inputs true while the nodes that feed it are replaced."""
+        readers = {
+            name: [
+                next(
+                    (node, at)
+                    for node in tensor.outputs
+                    for at, each in enumerate(node.inputs)
+                    if each is tensor and group_of(node) == name
+                )
+                for tensor in group.inputs
+            ]
+            for name, group in self.groups.items()
+        }
+        yield
+        for name, places in readers.items():
+            self.groups[name].inputs = [node.inputs[at] for node, at in places]
 
 
 @dataclass

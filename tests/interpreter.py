@@ -1,4 +1,4 @@
-"""Carries out launch plans in Triton's interpreter."""
+"""Carries out launch plans in Triton's interpreter, in the place of a GPU."""
 
 import ctypes
 import importlib
@@ -6,8 +6,8 @@ import importlib
 import numpy as np
 import torch
 
-from plugins.cases import stored
-from tokenrt.kernels.plan import Addresses, pack_constants
+import plugins
+from plugins.torch_ops import Device, TorchOp
 
 
 def pointer_to(address, dtype):
@@ -15,21 +15,16 @@ def pointer_to(address, dtype):
     return torch.frombuffer((ctypes.c_byte * 4).from_address(address), dtype=getattr(torch, dtype))
 
 
-def run_plan(compilable, node, inputs, tactic=0):
-    """Outputs and workspace start as NaN, so that whatever is left unwritten shows."""
-    plan, batch = compilable.plan, len(inputs[0])
-    inputs = [stored(value.half().contiguous()) for value in inputs]
-    output = stored(torch.full((batch, *plan.output_shape), torch.nan, dtype=torch.float16))
-    constants = pack_constants(node.constants)
-    workspace = np.full(batch * plan.workspace, 0xFF, np.uint8)
-    addresses = Addresses(
-        [value.data_ptr() for value in inputs],
-        output.data_ptr(),
-        constants.ctypes.data,
-        workspace.ctypes.data,
-    )
-    for launch in plan.tactics[tactic]:
-        kernel = compilable.kernels[launch.kernel]
+class InterpretedLauncher:
+    def __init__(self, kernels):
+        self.kernels = {kernel.name: kernel for kernel in kernels}
+
+    def run(self, plan, tactic, addresses, batch, stream):
+        for launch in plan.tactics[tactic]:
+            self.launch(launch, addresses, batch)
+
+    def launch(self, launch, addresses, batch):
+        kernel = self.kernels[launch.kernel]
         places = iter(addresses.resolve(pointer, batch) for pointer in launch.arguments)
         arguments = [
             dtype and pointer_to(next(places), dtype) for dtype in kernel.pointers.values()
@@ -37,4 +32,11 @@ def run_plan(compilable, node, inputs, tactic=0):
         function = getattr(importlib.import_module(kernel.module), kernel.function)
         with np.errstate(over="ignore"):
             function[(*launch.grid, batch)](*arguments, **kernel.constants)
-    return output
+
+
+INTERPRETER = Device("Triton's interpreter", "cpu", InterpretedLauncher, lambda: 0)
+
+
+def interpreted(node, batch=1, launcher=InterpretedLauncher):
+    compilable = plugins.part(node.kind, "plan").plan(node, batch)
+    return TorchOp(INTERPRETER, launcher(compilable.kernels.values()), node, compilable.plan)

@@ -12,7 +12,7 @@ class TokenrtError(Exception):
 
 def check_input_limits(size: tuple[int, int], batch: int = 1) -> None:
     height, width = size
-    if not (32 <= min(size) and max(size) <= MAX_INPUT_SIDE):
+    if not (min(size) >= 32 and max(size) <= MAX_INPUT_SIDE):
         raise TokenrtError(f"SIZE is {height}x{width}; each side must be 32 to {MAX_INPUT_SIDE}.")
     if not 1 <= batch <= MAX_BATCH:
         raise TokenrtError(f"BATCH is {batch}; it must be 1 to {MAX_BATCH}.")

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from uuid import uuid4
 
 
 def digest(*parts: object) -> str:
@@ -25,15 +24,21 @@ def file_digest(path: Path) -> str:
     return sha.hexdigest()[:20]
 
 
+def sync(path: Path) -> None:
+    """Wait until what has been written would survive a power cut."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only if the block finishes."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{uuid4().hex[:8]}{path.suffix}")
+    # One name for each file, so that the next run clears away what a kill left.
+    scratch = path.with_name(f".partial-{digest(path.name)[:8]}{path.suffix}")
     try:
         yield scratch
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -37,11 +37,16 @@ class Result:
     def label(self) -> str:
         return self.labels[self.index]
 
+    @property
+    def probabilities(self) -> np.ndarray:
+        odds = np.exp(self.logits - self.logits.max())
+        return np.asarray(odds / odds.sum())
+
     def top(self, count: int = 5) -> list[tuple[str, float]]:
         """The likeliest labels, with their probabilities."""
-        odds = np.exp(self.logits - self.logits.max())
-        best = np.argsort(-odds, kind="stable")[:count]
-        return [(self.labels[index], float(odds[index] / odds.sum())) for index in best]
+        chances = self.probabilities
+        best = np.argsort(-chances, kind="stable")[:count]
+        return [(self.labels[index], float(chances[index])) for index in best]
 
     @cached_property
     def mask(self) -> np.ndarray:

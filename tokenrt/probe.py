@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from tokenrt.parallel import in_parallel
 from tokenrt.preprocess import Size
 
 Outputs = dict[str, np.ndarray]
@@ -51,7 +52,7 @@ def logit_noise(logits: np.ndarray, expected: np.ndarray) -> float:
 
 
 def logits_of(run: Run, images: np.ndarray) -> np.ndarray:
-    return np.concatenate([run(image[None])["logits"] for image in images])
+    return np.concatenate(list(in_parallel(lambda image: run(image[None])["logits"], images)))
 
 
 @dataclass(frozen=True)

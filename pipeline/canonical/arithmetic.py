@@ -101,7 +101,7 @@ def fold_into_convolution(graph: gs.Graph, node: gs.Node) -> bool:
     _, gain, shift = step
     bias = conv.inputs[2].values if len(conv.inputs) > 2 else np.zeros(len(weight))
     folded = ((weight.T * gain).T, bias * gain + shift)
-    conv.inputs[1:] = [
+    conv.inputs = conv.inputs[:1] + [
         gs.Constant(f"{conv.name}.{at}", np.ascontiguousarray(value, np.float32))
         for at, value in enumerate(folded, 1)
     ]

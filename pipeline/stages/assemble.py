@@ -9,9 +9,11 @@ from pipeline.request import Request
 from pipeline.stages.graphs import Graph
 from pipeline.stages.kernels import compile_plans, plan_nodes
 from pipeline.stages.make_probe import make_probe
+from plugins.compiler import can_compile
 from plugins.groups import open_graph
 from tokenrt import bundle
 from tokenrt.console import stage
+from tokenrt.errors import TokenrtError
 from tokenrt.files import digest
 from tokenrt.probe import probe_images
 
@@ -41,6 +43,11 @@ def assemble(
     planned = plan_nodes(lowered.model, request.batch) if mode != "off" else {}
     cubins = {}
     if planned:
+        for sm in [sm for sm in sms if not can_compile(sm)]:
+            problem = f"This Triton cannot compile for SM {sm}; a newer one can."
+            if request.options.target:
+                raise TokenrtError(problem)
+            sms, notes = [each for each in sms if each != sm], [*notes, problem]
         with stage(f"Compiling kernels for SM {', '.join(map(str, sms))}"):
             cubins = compile_plans(list(planned.values()), sms)
     files |= {cubin.file: image for cubin, image in cubins.items()} | {bundle.PROBE: probe.encode()}

@@ -37,7 +37,7 @@ def plain_export(network: Network) -> onnx.ModelProto:
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
             network.module,
-            (torch.zeros(1, 3, *network.size),),
+            (next(network.module.parameters()).new_zeros(1, 3, *network.size),),
             file,  # type: ignore[arg-type]
             input_names=["normalised"],
             dynamic_axes={"normalised": {0: "batch"}},

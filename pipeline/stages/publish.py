@@ -16,8 +16,8 @@ OURS = (MANIFEST, GRAPH, PROBE, PRECISION, "kernels", "plan.lock", ".candidates"
 
 def check_destination(folder: Path) -> None:
     _recover(folder)
-    is_bundle = (
-        (folder / PROBE).exists() or (folder / MANIFEST).exists() and (folder / GRAPH).exists()
+    is_bundle = (folder / PROBE).exists() or (
+        (folder / MANIFEST).exists() and (folder / GRAPH).exists()
     )
     if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not is_bundle):
         raise TokenrtError(f"{folder} holds other files, and is not a bundle. Give another OUT.")

@@ -14,7 +14,8 @@ def rewrite(exported: bytes) -> tuple[bytes, Findings]:
     infer_shapes(graph)
     opened, findings = fuse(graph)
     infer_shapes(graph)
-    simplify(graph)
+    with opened.rewiring():
+        simplify(graph)
     rewritten = close_graph(opened).SerializeToString()
     images = check_images(input_size(onnx.load_from_string(exported)))
     check_same(rewritten, images, run_logits(exported, images), "The rewrite changed the graph")

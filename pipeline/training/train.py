@@ -10,12 +10,12 @@ import torch
 
 from calib.images import sample_images
 from calib.policy import calibrate
-from pipeline.imagenet import with_names
-from pipeline.stages.export import export_network
-from pipeline.stages.rewrite import rewrite
 from pipeline.catalogue import ModelSpec
+from pipeline.imagenet import with_names
 from pipeline.models.network import Network, new_network, normalise
 from pipeline.models.weights import load_network, save_network
+from pipeline.stages.export import export_network
+from pipeline.stages.rewrite import rewrite
 from pipeline.training.loop import fit
 from pipeline.training.splits import open_splits
 from pipeline.training.warm_start import start_from_file, start_from_imagenet

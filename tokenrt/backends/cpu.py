@@ -1,6 +1,5 @@
 """ONNX Runtime, on any CPU."""
 
-import os
 from collections.abc import Sequence
 from functools import cache
 
@@ -12,12 +11,15 @@ from onnx import TensorProto, helper
 from tokenrt.backends.cpu_graph import lower_for_cpu
 from tokenrt.bundle import GRAPH, Bundle
 from tokenrt.fused import OPSET
+from tokenrt.parallel import cores
 
 
-def open_session(model: onnx.ModelProto, optimise: bool = True) -> onnxruntime.InferenceSession:
+def open_session(
+    model: onnx.ModelProto, optimise: bool = True, threads: int | None = None
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
-    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
+    options.intra_op_num_threads = threads or cores()
     # Spinning between runs would take cores from decoding and drawing.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -46,10 +48,13 @@ def products_saturate() -> bool:
 
 class CpuBackend:
     def __init__(self, model: onnx.ModelProto, exact_fp16: bool = False) -> None:
-        """Consumes `model`. With `exact_fp16`, FP16 tensors round and overflow as on a GPU."""
+        """Consumes `model`. With `exact_fp16`, FP16 tensors round and overflow as on a GPU.
+
+        That mode is for measuring many images, so each run takes one core: see `in_parallel`.
+        """
         self.name = f"ONNX Runtime {onnxruntime.__version__} on the CPU"
         lower_for_cpu(model, exact_fp16, products_saturate())
-        self._session = open_session(model)
+        self._session = open_session(model, threads=1 if exact_fp16 else None)
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     @classmethod

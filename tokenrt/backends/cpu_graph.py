@@ -70,9 +70,9 @@ class _IntegerProducts:
         for node in self.model.graph.node:
             sources = [self.producers.get(name) for name in node.input[:2]]
             quantised = [each for each in sources if each and each.op_type == "DequantizeLinear"]
-            if node.op_type == "QuantizeLinear":
-                node.input[2] = self._constant("unsigned zero", np.array(128, np.uint8))
-            elif node.op_type == "DequantizeLinear" and node.input[0] not in self.constants:
+            if node.op_type == "QuantizeLinear" or (
+                node.op_type == "DequantizeLinear" and node.input[0] not in self.constants
+            ):
                 node.input[2] = self._constant("unsigned zero", np.array(128, np.uint8))
             elif node.op_type == "MatMul" and len(quantised) == 2:
                 node = self._matmul(node, *quantised)

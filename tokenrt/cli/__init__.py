@@ -5,8 +5,10 @@ import sys
 import typer
 
 from tokenrt.cli import commands
-from tokenrt.cli.host import find_host
+from tokenrt.cli.host import find_host, require_host
 from tokenrt.errors import TokenrtError
+
+HOST_COMMANDS = ("engine", "export", "rewrite", "calibrate", "train", "gpu-check")
 
 
 def make_app() -> typer.Typer:
@@ -25,6 +27,8 @@ def make_app() -> typer.Typer:
 
 def main() -> None:
     try:
+        if sys.argv[1:2] and sys.argv[1] in HOST_COMMANDS:
+            require_host(f"`{sys.argv[1]}`")
         make_app()()
     except (TokenrtError, OSError) as error:
         sys.exit(f"error: {error}")

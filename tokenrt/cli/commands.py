@@ -1,5 +1,6 @@
 """The commands that also run on a device."""
 
+import signal
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from tokenrt.cli.host import require_host, resolve_bundles
-from tokenrt.cli.options import Backend, EngineOptions, with_engine_options
+from tokenrt.cli.options import Backend, EngineOptions, parse_size, with_engine_options
 from tokenrt.errors import TokenrtError
 
 OneBundle = Annotated[Path | None, Argument(help="A bundle; or else give --model.")]
@@ -42,6 +43,7 @@ def video(
         bool, Option("--window", help="Default when there is no other output.")
     ] = False,
     frames: Annotated[int | None, Option(min=1, help="Stop after this many.")] = None,
+    resolution: Annotated[str | None, Option(help="Scale frames: width x height.")] = None,
     backend: Backend = "auto",
 ) -> None:
     """Run a camera, a stream or files through a model. The default source is the first camera."""
@@ -50,11 +52,13 @@ def video(
     from tokenrt.video import Outputs, open_source, run
 
     outputs = Outputs(out, results, masks, serve, window or not (out or results or masks or serve))
-    opened = open_source(source)
-    outputs.check(opened)
-    model = tokenrt.load(*resolve_bundles([bundle] if bundle else None, options), backend=backend)  # type: ignore[misc]
+    opened = open_source(source, parse_size(resolution))
+    outputs.check(opened, frames)
+    (folder,) = resolve_bundles([bundle] if bundle else None, options)
+    model = tokenrt.load(folder, backend)
     say(f"Running {model!r}.")
-    say(run(model, opened, outputs, limit=frames).describe())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a service's stop finishes the file
+    print(run(model, opened, outputs, limit=frames).describe())
 
 
 @with_engine_options

@@ -54,11 +54,22 @@ def _draw(path: Path, size: tuple[int, int], shapes: list[tuple[int, Any]]) -> n
     for index, shape in shapes:
         if isinstance(shape, list):
             for polygon in shape:
-                # COCO's integers are pixel corners, OpenCV's are centres; 4 bits of fraction.
-                points = np.rint((np.reshape(polygon, (-1, 2)) - 0.5) * 16).astype(np.int32)
-                cv2.fillPoly(mask, [points], (index,), shift=4)
+                _fill(mask, np.reshape(polygon, (-1, 2)), index)
         elif isinstance(runs := shape["counts"], list):  # alternating runs, down the columns
             mask[np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(size, order="F")] = index
         else:
             raise TokenrtError(f"{path} has compressed RLE masks. Export polygons or PNG masks.")
     return mask
+
+
+def _fill(mask: np.ndarray, points: np.ndarray, index: int) -> None:
+    """The pixels whose centres are inside. OpenCV also fills the outline, so it draws larger."""
+    if len(points) < 3:
+        return
+    low = np.floor(points.min(0)).astype(int).clip(0, mask.shape[::-1])
+    high = np.ceil(points.max(0)).astype(int).clip(0, mask.shape[::-1])
+    window = mask[low[1] : high[1], low[0] : high[0]]
+    if window.size:
+        fine = np.zeros(np.multiply(window.shape, 4), np.uint8)
+        cv2.fillPoly(fine, [np.rint((points - low) * 4).astype(np.int32)], (1,))
+        window[fine[2::4, 2::4] > 0] = index

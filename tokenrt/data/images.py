@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,9 @@ from tokenrt.errors import MAX_IMAGE_PIXELS, TokenrtError
 from tokenrt.files import digest
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+
+# Our own limit is lower, and is an error.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 def natural_order(path: Path) -> list[str]:

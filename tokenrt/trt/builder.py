@@ -13,6 +13,7 @@ from tokenrt.fused import DOMAIN, fused_nodes, inline, set_nodes
 from tokenrt.kernels.plan import pack_constants
 from tokenrt.trt import plugin
 from tokenrt.trt.library import Library
+from tokenrt.trt.norms import with_fp32_norms
 
 
 def graph_for_parser(bundle: Bundle, plugin_kinds: Collection[str] = ()) -> onnx.ModelProto:
@@ -53,10 +54,14 @@ def build_plan(
     except TypeError:  # how the bindings report a factory that returned null
         builder = checked(None, "start its builder")
     flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-    network = checked(builder.create_network(flags), "create a network")
-    parser = trt.OnnxParser(network, library.logger)
-    serialised = model.SerializeToString()
-    if not parser.parse(serialised):
+    # Parsers around 10.3 may refuse LayerNormalization in a strongly typed network.
+    for whole_norms in (True, False):
+        network = checked(builder.create_network(flags), "create a network")
+        parser = trt.OnnxParser(network, library.logger)
+        serialised = with_fp32_norms(model, whole_norms).SerializeToString()
+        if parser.parse(serialised):
+            break
+    else:
         cause = parser.get_error(0) if parser.num_errors else "it gave no reason"
         raise TokenrtError(f"{library.name} could not parse the graph: {cause}")
     config = checked(builder.create_builder_config(), "create a configuration")
@@ -71,7 +76,10 @@ def build_plan(
     if timings:
         cache = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
         checked(config.set_timing_cache(checked(cache, "read its timings"), False), "use timings")
-    plan = checked(builder.build_serialized_network(network, config), "build a plan")
+    library.errors.clear()
+    plan = builder.build_serialized_network(network, config)
+    library.errors.extend(map(str, plugin.launch_failures[-1:]))
+    plan = checked(plan, "build a plan")
     if timings:
         write_whole(timings, bytes(config.get_timing_cache().serialize()))
     return bytes(plan)

@@ -88,6 +88,7 @@ class Engine:
 
     def _enqueue(self, pycuda: Any, batch: int, outputs: tuple[str, ...]) -> None:
         pycuda.memcpy_htod_async(self._device["images"], self._host["images"][:batch], self._stream)
+        launch_failures.clear()  # those of tactics that the builder tried and threw out
         done = self._context.execute_async_v3(self._stream.handle)
         if launch_failures:
             raise TokenrtError(f"A plugin failed to launch: {launch_failures.pop()}")

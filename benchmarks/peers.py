@@ -1,0 +1,99 @@
+"""What people do without tokenrt: a plain export, stock quantisers, and NumPy around them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import onnxruntime
+from PIL import Image
+
+from pipeline.engine import make_bundle
+from pipeline.models.network import Network
+from pipeline.models.weights import load_network
+from pipeline.request import resolve
+from tokenrt.bundle import Bundle
+from tokenrt.cli.options import EngineOptions
+from tokenrt.errors import TokenrtError
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size, Task
+
+WORK = Path("engines", ".bench")
+
+
+def our_bundle(model: str, precision: str, batch: int = 1) -> Bundle:
+    options = EngineOptions(model, precision, batch=batch)  # type: ignore[arg-type]
+    return make_bundle(resolve(options, WORK / f"{model}-{precision}-{batch}"))
+
+
+def default_network(model: str) -> Network:
+    source = resolve(EngineOptions(model)).source
+    assert source.spec and source.path
+    return load_network(source.spec, source.path)
+
+
+def usual_input(frame: np.ndarray, task: Task, size: Size) -> np.ndarray:
+    rgb = cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+    if task == "classification":
+        zoom = size[0] / 0.875 / min(rgb.shape[:2])
+        height, width = (round(side * zoom) for side in rgb.shape[:2])
+        rgb = np.asarray(Image.fromarray(rgb).resize((width, height), Image.Resampling.BICUBIC))
+        top, left = (height - size[0]) // 2, (width - size[1]) // 2
+        return normalised(rgb[None, top : top + size[0], left : left + size[1]])
+    return normalised(cv2.resize(rgb, size[::-1])[None])
+
+
+def normalised(rgb: np.ndarray) -> np.ndarray:
+    mean, std = np.array(IMAGENET_MEAN, np.float32), np.array(IMAGENET_STD, np.float32)
+    return np.ascontiguousarray(((rgb.astype(np.float32) / 255 - mean) / std).transpose(0, 3, 1, 2))
+
+
+def usual_mask(logits: np.ndarray, size: Size, frame_size: Size) -> np.ndarray:
+    classes = cv2.resize(logits.transpose(1, 2, 0), size[::-1]).argmax(2).astype(np.uint8)
+    return cv2.resize(classes, frame_size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+
+
+def stock_int8(tool: str, plain: Path, images: np.ndarray) -> Path:
+    """Each tool gets a process of its own, since ModelOpt patches ONNX Runtime's quantiser."""
+    out, data = plain.with_suffix(f".{tool}.onnx"), plain.with_suffix(".npy")
+    np.save(data, normalised(images[..., ::-1]))
+    done = subprocess.run(
+        [sys.executable, "-m", __name__, tool, plain, data, out], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise TokenrtError(f"{tool} failed: {done.stderr.strip().splitlines()[-1][:200]}")
+    return out
+
+
+def _quantise(tool: str, plain: str, data: str, out: str) -> None:
+    images = np.load(data)
+    if tool == "modelopt":
+        from modelopt.onnx.quantization import quantize
+
+        quantize(plain, calibration_data=images, calibration_eps=["cpu"], output_path=out)
+        return
+    from onnxruntime.quantization import CalibrationDataReader, quantize_static
+
+    feeds = ({"normalised": image[None]} for image in images)
+
+    class Reader(CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(feeds, None)
+
+    quantize_static(plain, out, Reader(), per_channel=True)
+
+
+def plain_session(
+    model: Path | bytes, exact_products: bool = False
+) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    # Otherwise its idle threads would spin on the cores that the other side is being timed on.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if exact_products:  # on a CPU without VNNI its integer kernels saturate, which a GPU's do not
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+if __name__ == "__main__":
+    _quantise(*sys.argv[1:])

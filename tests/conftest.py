@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined; the compiler's workers undo it
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run in parallel
+
+import pytest
+from hypothesis import settings
+
+from pipeline.engine import make_bundle
+from pipeline.request import resolve
+from tokenrt.cli.options import EngineOptions
+from tokenrt.files import digest
+
+ROOT = Path(__file__).parents[1]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("the public data sets are not beside the project, in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def common(tmp_path_factory, worker_id):
+    """A folder that all workers share."""
+    base = tmp_path_factory.getbasetemp()
+    return base if worker_id == "master" else base.parent
+
+
+@pytest.fixture(scope="session")
+def build(common):
+    """A bundle, made once for all tests. Do not change it: copy it."""
+
+    def make(model=None, precision=None, **options):
+        options = EngineOptions(model, precision, **{"plugins": "off", **options})
+        return make_bundle(resolve(options, common / "engines" / digest(vars(options))))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(common, build):
+    """A bundle of one of the small networks in `others`."""
+    from filelock import FileLock
+    from others import write_images, write_network
+
+    def make(name, precision, **options):
+        with FileLock(common / "tiny.lock"):
+            if not (common / f"{name}.onnx").exists():
+                write_network(name, common / f"{name}.onnx")
+            if not (common / "photos").exists():
+                write_images(common / "photos", 12)
+        calib = common / "photos" if precision == "int8" else None
+        return build(None, precision, onnx=common / f"{name}.onnx", calib=calib, **options)
+
+    return make
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs the command line in a new process and an empty folder."""
+
+    def run(*arguments, fails=False, python=sys.executable, **settings):
+        command = [python, "-m", "tokenrt", *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **settings)
+        assert bool(done.returncode) == fails, done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+@pytest.fixture
+def environment():
+    def find(name):
+        folder = ROOT / ".venv" / "envs" / name
+        if not folder.exists():
+            pytest.skip("`sh tests/environments.sh` makes the environment for this test")
+        return folder
+
+    return find

@@ -1,0 +1,69 @@
+"""Runs a graph with chosen nodes carried out by Python, and the rest by ONNX Runtime."""
+
+import itertools
+
+import numpy as np
+import onnx
+import torch
+from interpreter import interpreted
+from onnx import helper
+
+from tokenrt.backends.cpu import open_session
+from tokenrt.backends.cpu_graph import lower_for_cpu
+from tokenrt.fused import DOMAIN, fused_nodes
+
+
+def run_nodes(model, nodes, values):
+    """Add these nodes' outputs to `values`, with FP16 rounded as on a GPU."""
+    made = [name for node in nodes for name in node.output]
+    read = {name for node in nodes for name in node.input}
+    feeds = {name: values[name] for name in read if name in values and name not in made}
+    wanted = {name for node in model.graph.node if node not in nodes for name in node.input}
+    wanted = [name for name in made if name in wanted | {each.name for each in model.graph.output}]
+    graph = helper.make_graph(
+        nodes,
+        "part",
+        [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None)
+            for n, v in feeds.items()
+        ],
+        [helper.make_empty_tensor_value_info(name) for name in wanted],
+        [tensor for tensor in model.graph.initializer if tensor.name in read],
+    )
+    functions = [each for each in model.functions if each.overload in {node.name for node in nodes}]
+    part = helper.make_model(graph, opset_imports=model.opset_import, functions=functions)
+    lower_for_cpu(part, exact_fp16=True, saturating=True)
+    wide = {n: v.astype(np.float32) if v.dtype == np.float16 else v for n, v in feeds.items()}
+    half = {
+        each.name
+        for each in model.graph.value_info
+        if each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+    }
+    for name, value in zip(wanted, open_session(part, threads=1).run(wanted, wide), strict=True):
+        values[name] = value.astype(np.float16) if name in half else value
+
+
+def run_hybrid(model, images, is_special, run_special):
+    values = {"images": images}
+    for special, nodes in itertools.groupby(model.graph.node, is_special):
+        if special:
+            for node in nodes:
+                values[node.output[0]] = run_special(node, values)
+        else:
+            run_nodes(model, list(nodes), values)
+    return {each.name: values[each.name] for each in model.graph.output}
+
+
+def run_with_kernels(model, images, tactic=0, batch=1, watch=None):
+    """The real kernels, interpreted, in the place of the definitions."""
+    fused = fused_nodes(model)
+
+    def run_kernels(node, values):
+        op = interpreted(fused[node.name], batch)
+        inputs = [torch.tensor(values[name]) for name in node.input[: len(op.plan.input_shapes)]]
+        output = op(inputs, tactic % len(op.plan.tactics), poison=True).numpy()
+        if watch:
+            watch(node, values, output)
+        return output
+
+    return run_hybrid(model, images, lambda node: node.domain == DOMAIN, run_kernels)

@@ -1,0 +1,184 @@
+"""Images, labels, masks and metrics."""
+
+import json
+import shutil
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from others import photos, write_images
+from PIL import Image
+
+from tokenrt import TokenrtError
+from tokenrt.data import metrics
+from tokenrt.data.datasets import open_dataset
+from tokenrt.data.images import list_images, read_image
+from tokenrt.data.labels import match_labels
+from tokenrt.data.masks import VOID
+from tokenrt.preprocess import preprocess, resize_mask
+
+PHOTO = photos(1)[0]
+MASK = np.arange(96 * 128).reshape(96, 128) // 40 % 3
+COLOURS = np.uint8([[200, 0, 0], [0, 0, 0], [0, 90, 30]])
+
+
+def test_images_read_as_a_viewer_shows_them(tmp_path):
+    image, grey = Image.fromarray(PHOTO[..., ::-1].copy()), PHOTO[..., 0]
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.jpg", exif=exif, quality=98)
+    image.convert("CMYK").save(tmp_path / "cmyk.jpg", quality=98)
+    image.save(tmp_path / "größe 猫.JPEG", "PNG")
+    image.convert("RGBA").save(tmp_path / "opaque.png")
+    cv2.imwrite(str(tmp_path / "deep.png"), PHOTO.astype(np.uint16) * 257)
+    for name in (".DS_Store", "._turned.jpg", "Thumbs.db"):
+        (tmp_path / name).write_bytes(b"stray")
+    assert len(list_images(tmp_path)) == 5
+    for path in list_images(tmp_path):
+        assert np.abs(read_image(path) - PHOTO.astype(int)).mean() < 3, path
+    cv2.imwrite(str(tmp_path / "grey16.png"), grey.astype(np.uint16) * 257)
+    np.testing.assert_array_equal(read_image(tmp_path / "grey16.png"), np.dstack([grey] * 3))
+    Image.new("RGBA", (4, 4), (255, 0, 0, 0)).save(tmp_path / "clear.png")
+    assert (read_image(tmp_path / "clear.png") == 255).all()
+
+
+def test_real_awkward_images(shared):
+    images = {path.stem: read_image(path) for path in list_images(shared / "data" / "awkward")}
+    assert len(images) == 14
+    for number in (3, 5, 6, 8):
+        assert np.abs(images[f"Landscape_{number}"] - images["Landscape_1"].astype(int)).mean() < 5
+
+
+@pytest.mark.parametrize("side", [10_000, 60_000])
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
+    (tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
+    with pytest.raises(TokenrtError, match="limit of 80,000,000"):
+        read_image(tmp_path / "huge.png")
+
+
+@pytest.mark.parametrize("shape", [(375, 500), (500, 333), (224, 224), (1080, 1920), (3001, 2003)])
+def test_classification_resizes_as_imagenet_does(shape):
+    frame = cv2.resize(photos(1, (512, 512))[0], shape[::-1])
+    height, width = (int(256 * side / min(shape)) for side in shape)
+    whole = np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC))
+    top, left = round((height - 224) / 2), round((width - 224) / 2)
+    error = np.abs(
+        preprocess(frame, "classification", (224, 224))
+        - whole[top : top + 224, left : left + 224].astype(int)
+    )
+    assert error.max() <= 1 if min(shape) < 1024 else error.mean() < 0.3
+
+
+@pytest.mark.parametrize("shape", [(1080, 1920), (480, 640), (1333, 751)])
+def test_masks_line_up_with_the_frames_corners(shape):
+    frame = np.zeros(shape, np.uint8)
+    high, wide = shape[0] // 8, shape[1] // 8
+    frame[np.ix_(np.r_[:high, -high:0], np.r_[:wide, -wide:0])] = 255
+    small = (preprocess(frame, "segmentation", (352, 480))[..., 0] > 127).astype(np.uint8)
+    mask = resize_mask(small, shape)
+    assert mask[[0, 0, -1, -1], [0, -1, 0, -1]].all()
+    assert (mask != (frame > 0)).mean() < 0.001
+
+
+def test_classes_match_by_name_or_synset_and_never_by_order(tmp_path):
+    labels = ["n01440764 tench, Tinca tinca", "n02012849 crane", "n03126707 crane", "golf ball"]
+    assert match_labels(["Golf_Ball", "n03126707", "tench"], labels, tmp_path) == [3, 2, 0]
+    for name, cause in (("crane", "could be"), ("zebra", "not one of")):
+        with pytest.raises(TokenrtError, match=cause):
+            match_labels([name], labels, tmp_path)
+    for name in ("golf ball", "n01440764"):
+        write_images(tmp_path / name, 1)
+    dataset = open_dataset(tmp_path, "classification").relabelled(labels)
+    assert [int(dataset.read(at)[1]) for at in range(2)] == [3, 0]
+
+
+def masked(folder, mask, classes=None):
+    shutil.rmtree(folder, ignore_errors=True)
+    write_images(folder / "images", 1)
+    (folder / "masks").mkdir()
+    (mask if isinstance(mask, Image.Image) else Image.fromarray(mask.astype(np.uint8))).save(
+        folder / "masks" / "0.png"
+    )
+    if classes:
+        (folder / "classes.txt").write_bytes(classes)
+    dataset = open_dataset(folder, "segmentation")
+    return dataset.classes, dataset.read(0)[1].tolist()
+
+
+def test_every_kind_of_mask_gives_the_same_classes(tmp_path):
+    palette = Image.fromarray(MASK.astype(np.uint8))
+    palette.putpalette(COLOURS.tobytes())
+    for mask, classes in (
+        (MASK, b"sky\nroad\ntraffic light\n"),
+        (MASK, b"\xef\xbb\xbfsky\r\n\r\n road \r\ntraffic light\r\n\r\n"),
+        (MASK * 10, b"20 traffic light\n0 sky\n10 road\n"),
+        (np.dstack([MASK] * 3), b"sky\nroad\ntraffic light"),
+        (palette, b"sky\nroad\ntraffic light"),
+        (palette, b"sky 200 0 0\nroad 0 0 0\ntraffic light 0 90 30"),
+        (COLOURS[MASK], b"# label:color_rgb\nsky:200,0,0::\nroad:0,0,0::\ntraffic light:0,90,30::"),
+        (COLOURS[MASK], b"200 0 0\tsky\n0 0 0\troad\n0 90 30\ttraffic light"),
+    ):
+        names, values = masked(tmp_path / "set", mask, classes)
+        assert (np.array(names)[values] == np.array(["sky", "road", "traffic light"])[MASK]).all()
+
+
+def test_void_is_255_or_named_and_class_0_is_a_class(tmp_path):
+    folder, with_void = tmp_path / "set", np.where(MASK == 2, VOID, MASK)
+    assert masked(folder, with_void) == (["class 0", "class 1"], with_void.tolist())
+    assert masked(folder, MASK, b"a\nb\nUnlabelled") == (["a", "b"], with_void.tolist())
+    assert masked(folder, (MASK == 1) * 255) == (["class 0", "class 1"], (MASK == 1).tolist())
+    assert masked(folder, COLOURS[MASK])[0] == ["#000000", "#005a1e", "#c80000"]
+
+
+def test_a_bad_mask_is_an_error_that_names_it(tmp_path):
+    folder = tmp_path / "set"
+    for mask, classes, cause in (
+        (MASK, b"a\nb", r"0\.png holds class 2"),
+        (MASK[:50], None, r"0\.png is 128x96, but its mask"),
+        (COLOURS[MASK], b"a\nb\nc", "name R G B"),
+        (MASK, "a\nb\nc".encode("utf-16"), "UTF-8"),
+    ):
+        with pytest.raises(TokenrtError, match=cause):
+            masked(folder, mask, classes)
+    (folder / "masks" / "0.png").unlink()
+    with pytest.raises(TokenrtError, match=r"0\.png has no mask"):
+        open_dataset(folder, "segmentation")
+
+
+def test_coco_polygons(tmp_path):
+    write_images(tmp_path / "images", 1)
+    square = {"image_id": 5, "category_id": 9, "segmentation": [[10, 20, 50, 20, 50, 60, 10, 60]]}
+    coco = {
+        "images": [{"id": 5, "file_name": "0.png", "height": 96, "width": 128}],
+        "categories": [{"id": 9, "name": "box"}, {"id": 2, "name": "ball"}],
+        "annotations": [
+            square,
+            {"image_id": 5, "category_id": 2, "segmentation": {"counts": [0, 96, 96 * 127]}},
+        ],
+    }
+    (tmp_path / "labels.json").write_text(json.dumps(coco))
+    dataset, expected = open_dataset(tmp_path, "segmentation"), np.zeros((96, 128))
+    expected[20:60, 10:50], expected[:, 0] = 2, 1
+    assert dataset.classes == ["background", "ball", "box"]
+    np.testing.assert_array_equal(dataset.read(0)[1], expected)
+
+
+def test_miou_and_paired_intervals():
+    truth, predicted = np.uint8([[0, 0, 1, 1, VOID]]), np.uint8([[0, 1, 1, 1, 0]])
+    assert metrics.score(metrics.count(predicted, truth, 3)[None]) == pytest.approx(
+        50 * (1 / 2 + 2 / 3)
+    )
+    right = np.ones((2000, 3, 1), int)
+    worse = right.copy()
+    worse[:40, 0] = 0
+    drop, low, high = metrics.paired_drop(right, worse)
+    assert (drop, low, high) == pytest.approx((2, 1.43, 2.66), abs=0.1)
+    assert metrics.paired_drop(right[:30], right[:30]) == (0, -10, 10)

@@ -1,0 +1,197 @@
+"""Other people's exports: what matches, what stays native, and that nothing changes meaning."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from others import SIZE, Ceit, Vt, export, seeded
+from torch import nn
+
+import tokenrt
+from pipeline.models.network import normalise
+from pipeline.stages.check import run_logits
+from pipeline.stages.foreign import adopt
+from pipeline.stages.rewrite import rewrite
+from tokenrt import TokenrtError
+from tokenrt.backends.cpu import open_session
+from tokenrt.bundle import GRAPH
+from tokenrt.fused import inline
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD
+from tokenrt.probe import probe_images
+
+IMAGES = probe_images(SIZE)[3:6]
+
+
+def rewritten(network, folder, **how):
+    """The findings, once the result has matched PyTorch."""
+    path = export(network, folder / "network.onnx", **how)
+    content, findings = rewrite(
+        adopt(path, None, IMAGENET_MEAN, IMAGENET_STD, None)[0].SerializeToString()
+    )
+    logits = torch.tensor(run_logits(content, IMAGES))
+    expected = network(normalise(IMAGES)).detach()
+    if logits.ndim == 4:
+        logits = nn.functional.interpolate(logits, expected.shape[2:], mode="bilinear")
+    np.testing.assert_allclose(logits, expected, atol=2e-4 * float(expected.abs().max()))
+    return findings
+
+
+EXPORTERS = [
+    {"opset": 13, "fold": False},
+    {"opset": 17},
+    {"opset": 20, "dynamic": False},
+    {"opset": 18, "dynamo": True},
+    {"opset": 21, "dynamo": True, "dynamic": False},
+]
+
+
+@pytest.mark.parametrize("how", EXPORTERS, ids=str)
+@pytest.mark.parametrize("style", ["", "linear last einsum", "spelled sdpa"])
+def test_ceit_variants_match(style, how, tmp_path):
+    how = how | {"opset": max(how["opset"], 14)} if "sdpa" in style else how
+    findings = rewritten(seeded(Ceit(style, depth=1)), tmp_path, **how)
+    assert (findings.matched, findings.near_misses) == ({"LeFF": 1, "Attention": 1}, [])
+
+
+@pytest.mark.parametrize("how", EXPORTERS, ids=str)
+@pytest.mark.parametrize("style", ["", "einsum"])
+def test_vt_variants_match(style, how, tmp_path):
+    findings = rewritten(seeded(Vt(style)), tmp_path, **how)
+    assert (findings.matched, findings.near_misses) == ({"Tokenizer": 2, "Projector": 2}, [])
+
+
+@pytest.mark.parametrize(
+    ("network", "kind", "reason"),
+    [
+        (Ceit("5x5"), "LeFF", "not 3x3"),
+        (Ceit("relu"), "LeFF", "is Relu, not Gelu"),
+        (Ceit("tapped"), "LeFF", "also reads"),
+        (Ceit("columns"), "LeFF", "computes something else"),
+        (Vt("many"), "Tokenizer", "24 tokens"),
+    ],
+)
+def test_a_near_miss_stays_native_and_says_why(network, kind, reason, tmp_path):
+    findings = rewritten(seeded(network), tmp_path)
+    assert not findings.matched[kind]
+    assert sum(kind in each and reason in each for each in findings.near_misses) == 2
+
+
+@settings(max_examples=15)
+@given(
+    st.sets(
+        st.sampled_from(
+            ["linear", "last", "einsum", "spelled", "sdpa", "tapped", "columns", "relu"]
+        )
+    ),
+    st.integers(14, 20),
+    st.booleans(),
+    st.integers(0, 99),
+)
+def test_the_rewrite_never_changes_what_a_graph_computes(
+    tmp_path_factory, style, opset, fold, seed
+):
+    network = seeded(Ceit(" ".join(style), depth=1), seed)
+    findings = rewritten(network, tmp_path_factory.mktemp("graph"), opset=opset, fold=fold)
+    assert findings.matched["LeFF"] + len(findings.near_misses) == 1
+
+
+def test_any_classifier_goes_through_with_its_own_statistics(tmp_path, cli):
+    layers = [
+        nn.AvgPool2d(2),
+        nn.Conv2d(3, 8, 3),
+        nn.Hardswish(),
+        nn.Conv2d(8, 8, 3, groups=8),
+        nn.SiLU(),
+    ]
+    network = seeded(
+        nn.Sequential(
+            *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3), nn.Softmax(1)
+        )
+    )
+    export(network, tmp_path / "plain.onnx")
+    (tmp_path / "names.txt").write_bytes(b"\xef\xbb\xbfcat\r\n\r\ndog\r\nfox\r\n")
+    said = cli(
+        "engine", "--onnx=plain.onnx", "--labels=names.txt", "--mean=0.1,0.5,0.9", "--std=0.5"
+    )
+    assert "no fused op" in said
+    model = tokenrt.load(tmp_path / "engines" / "plain-fp16")
+    pixels = torch.tensor(model.prepare(IMAGES[0])[..., ::-1] / 255).float()
+    expected = network(((pixels - torch.tensor([0.1, 0.5, 0.9])) / 0.5).permute(2, 0, 1)[None])
+    np.testing.assert_allclose(
+        model.predict(IMAGES[0]).probabilities, expected[0].detach(), atol=1e-3
+    )
+    assert model.labels == ["cat", "dog", "fox"]
+
+
+def test_a_one_channel_segmenter_has_two_classes(tmp_path, build):
+    network = seeded(nn.Sequential(nn.Conv2d(3, 1, 3, padding=1), nn.Sigmoid()))
+    model = tokenrt.load(build(None, "fp32", onnx=export(network, tmp_path / "one.onnx")).folder)
+    expected = (network(normalise(IMAGES[:1]))[0, 0] > 0.5).numpy()
+    assert 0.02 < expected.mean() < 0.98
+    assert (model.predict(IMAGES[0]).mask == expected).mean() > 0.999
+
+
+def test_unusable_files_are_refused_with_the_cause(tmp_path, build):
+    (tmp_path / "text.onnx").write_text("not a graph")
+    with pytest.raises(TokenrtError, match="Cannot read"):
+        build(onnx=tmp_path / "text.onnx")
+    fixed = export(seeded(Ceit(depth=1)), tmp_path / "fixed.onnx", dynamic=False)
+    for options, cause in (
+        ({"batch": 4}, "dynamic axis"),
+        ({"size": "64"}, "takes only 48x80"),
+        ({"task": "segmentation"}, "TASK"),
+        ({"mean": "123,116,103"}, "divide by 255"),
+    ):
+        with pytest.raises(TokenrtError, match=cause):
+            build(onnx=fixed, **options)
+
+
+@pytest.mark.parametrize("name", ["ceit", "vt"])
+def test_onnx_runtime_runs_the_stored_graph_as_it_is(tiny, name):
+    bundle = tiny(name, "int8")
+    model = onnx.load_from_string(bundle.read(GRAPH))
+    onnx.checker.check_model(model, full_check=True)
+    logits = open_session(model).run(["logits"], {"images": IMAGES})[0]
+    assert np.std(logits - run_logits(bundle.read(GRAPH), IMAGES)) < 0.03 * logits.std()
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+@pytest.mark.parametrize("name", ["ceit_t", "vt_r18", "vt_fpn_r18"])
+def test_the_shipped_graphs_do_no_idle_work(build, name, precision):
+    model = onnx.load_from_string(build(name, precision).read(GRAPH))
+    made_by = {output: node for node in model.graph.node for output in node.output}
+    for node in model.graph.node:
+        if node.op_type in ("Tokenizer", "Projector"):
+            assert made_by[node.input[0]].op_type not in ("Transpose", "Reshape")
+    inline(model)
+    values = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
+    types = {each.name: each.type for each in values}
+    made_by = {output: node for node in model.graph.node for output in node.output}
+    for node in model.graph.node:
+        before = made_by.get(node.input[0])
+        if node.op_type in ("Reshape", "Slice", "Cast", "Identity") and node.output[0] in types:
+            assert types.get(node.input[0]) != types[node.output[0]], node.name
+        if before and node.op_type in ("Transpose", "Reshape"):
+            assert before.op_type != node.op_type, node.name
+        if before and node.op_type == "QuantizeLinear":
+            assert before.op_type != "DequantizeLinear", node.name
+        if (
+            before and node.op_type == "Cast" and before.op_type == "Cast"
+        ):  # only a fused op's border
+            assert "@" in node.name + before.name or before.name == "pixels.float", node.name
+
+
+def test_ceit_has_eleven_leffs_and_a_last_block_for_one_query(build):
+    bundle = build("ceit_t", "int8")
+    kinds = [node.op_type for node in onnx.load_from_string(bundle.read(GRAPH)).graph.node]
+    assert (kinds.count("LeFF"), kinds.count("Attention"), kinds.count("BatchNormalization")) == (
+        11,
+        11,
+        0,
+    )
+    last = sorted(
+        each.multiply_adds for each in bundle.manifest.layers if each.name.startswith("blocks.11")
+    )
+    assert last == [192 * 192] * 2 + [197 * 192 * 192] * 2

@@ -1,0 +1,84 @@
+"""A bundle for runtimes that cannot load a Python plugin: Triton Inference Server, trtexec."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import onnx
+
+from tokenrt.bundle import Bundle, open_bundle
+from tokenrt.console import say
+from tokenrt.data.labels import display_name
+from tokenrt.errors import TokenrtError
+from tokenrt.files import write_whole
+from tokenrt.gpu import gpu_present
+from tokenrt.trt.builder import graph_for_parser
+from tokenrt.trt.norms import with_fp32_norms
+from tokenrt.trt.plans import ensure_plan, usable_gpu
+
+QUEUE_MICROSECONDS = 500
+
+
+def write_onnx(bundle: Bundle, path: Path) -> None:
+    if path.resolve().is_relative_to(bundle.folder):
+        raise TokenrtError(f"{path} is inside the bundle. Write it elsewhere.")
+    write_whole(path, with_fp32_norms(graph_for_parser(bundle)).SerializeToString())
+    say(f"Wrote {path}: {bundle.manifest.describe()}.")
+
+
+def write_repository(bundle: Bundle, repository: Path, backend: str) -> None:
+    """With a GPU, a checked plan. Without, the graph, for the server's ONNX Runtime backend."""
+    manifest, graph = bundle.manifest, graph_for_parser(bundle)
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", bundle.folder.name)
+    if (repository / name).exists():
+        raise TokenrtError(f"{repository / name} exists. Remove it, or give another folder.")
+    if backend == "rtx":
+        raise TokenrtError("Triton Inference Server cannot load a TensorRT-RTX plan.")
+    with_plan = backend == "tensorrt" or (backend == "auto" and gpu_present())
+    repository.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=repository, prefix=".partial-") as scratch:
+        model = Path(scratch, name)
+        if with_plan:  # built in a copy, so that the bundle keeps its own fastest plan
+            copy = shutil.copytree(bundle.folder, Path(scratch, "bundle"))
+            plan = ensure_plan(open_bundle(copy), "tensorrt", usable_gpu(), "off")[0]
+            write_whole(model / "1" / "model.plan", plan.read_bytes())
+        else:
+            write_whole(model / "1" / "model.onnx", graph.SerializeToString())
+        write_whole(
+            model / "labels.txt",
+            "".join(" ".join(display_name(each).split()) + "\n" for each in manifest.labels),
+        )
+        write_whole(model / "config.pbtxt", _config(name, graph, manifest.batch, with_plan))
+        model.rename(repository / name)
+    say(f"Wrote {repository / name}: {manifest.describe()}.")
+    if with_plan:
+        say("Its plan passed the probe. The server must have this TensorRT version and GPU model.")
+    else:
+        say(
+            "It holds the graph, as no GPU is in use. Run this on the server's GPU for a TensorRT plan."
+        )
+    if manifest.batch == 1:
+        say("Dynamic batching needs a bundle made with BATCH above 1.")
+
+
+def _config(name: str, graph: onnx.ModelProto, batch: int, with_plan: bool) -> str:
+    def tensor(value: onnx.ValueInfoProto) -> str:
+        kind = value.type.tensor_type
+        dtype = {"images": "TYPE_UINT8", "logits": "TYPE_FP32", "mask": "TYPE_INT32"}[value.name]
+        # With a largest batch of 0 the server adds no batch axis, so the shape states it.
+        dims = [axis.dim_value for axis in kind.shape.dim[0 if is_fixed else 1 :]]
+        labels = ' label_filename: "labels.txt"' * (len(kind.shape.dim) == 2)
+        return f'{{ name: "{value.name}" data_type: {dtype} dims: {dims}{labels} }}'
+
+    is_fixed = bool(graph.graph.input[0].type.tensor_type.shape.dim[0].dim_value)
+    lines = [
+        f'name: "{name}"',
+        f'platform: "{"tensorrt_plan" if with_plan else "onnxruntime_onnx"}"',
+        f"max_batch_size: {0 if is_fixed else batch}",
+        *(f"input {tensor(value)}" for value in graph.graph.input),
+        *(f"output {tensor(value)}" for value in graph.graph.output),
+    ]
+    if not is_fixed:
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {QUEUE_MICROSECONDS} }}")
+    return "\n".join(lines) + "\n"

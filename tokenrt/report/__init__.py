@@ -1,0 +1,49 @@
+"""Accuracy-drop reports: what each precision loses against the widest one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenrt.bundle import open_bundle
+from tokenrt.console import say
+from tokenrt.errors import TokenrtError
+from tokenrt.report.compare import compare
+from tokenrt.report.findings import Report
+from tokenrt.report.render import print_table, write_files
+
+WIDEST_FIRST = ("fp32", "fp16", "int8")
+
+
+def make_report(
+    folders: Sequence[Path],
+    data: Path,
+    out: Path | None = None,
+    backend: str = "auto",
+    max_drop: float | None = None,
+) -> Report:
+    """Writes the report, and then raises if a drop is past `max_drop`."""
+    bundles = sorted(
+        map(open_bundle, folders), key=lambda each: WIDEST_FIRST.index(each.manifest.precision)
+    )
+    first = bundles[0]
+    for other in bundles[1:]:
+        if (other.manifest.task, other.manifest.labels) != (
+            first.manifest.task,
+            first.manifest.labels,
+        ):
+            raise TokenrtError(f"{first.folder} and {other.folder} have different classes.")
+    if max_drop is not None and len(bundles) < 2:
+        raise TokenrtError("MAX_DROP needs a second bundle, at fp32, to measure the drop from.")
+    out = out or Path("reports", first.folder.name.removesuffix(f"-{first.manifest.precision}"))
+    out.mkdir(parents=True, exist_ok=True)  # before the long part, in case it cannot be made
+    report, changes = compare(bundles, data, backend)
+    write_files(report, changes, out)
+    print_table(report)
+    say(f"Wrote {out / 'report.html'} and {out / 'report.json'}.")
+    for row in report.rows[1:] if max_drop is not None else ():
+        loss = 100 - row.agreement if row.drop is None else row.drop
+        if not loss <= max_drop + 1e-9:  # type: ignore[operator]
+            measure = "agreement" if row.drop is None else report.metric
+            raise TokenrtError(
+                f"{row.bundle} loses {loss:.2f} points of {measure}; MAX_DROP is {max_drop}."
+            )
+    return report

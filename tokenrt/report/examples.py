@@ -1,0 +1,54 @@
+"""What a report runs on: a labelled folder, plain images, or a video."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tokenrt.bundle import Manifest
+from tokenrt.data.datasets import find_split, open_dataset, photos_in
+from tokenrt.data.images import is_image, read_image
+from tokenrt.data.videos import spread_frames
+from tokenrt.errors import TokenrtError
+
+Read = Callable[[], tuple[np.ndarray, np.ndarray | None]]
+
+
+@dataclass(frozen=True)
+class Examples:
+    place: Path
+    count: int | None
+    items: Iterable[tuple[str, Read]]  # reading waits, so that it can be done in parallel
+
+
+def open_examples(data: Path, manifest: Manifest) -> Examples:
+    if data.is_file() and not is_image(data):
+        frames = enumerate(spread_frames(data))
+        return Examples(
+            data, None, ((f"frame {at}", partial(_unlabelled, each)) for at, each in frames)
+        )
+    if data.is_file():
+        return Examples(data, 1, [(data.name, partial(_unlabelled, data))])
+    folder = (
+        find_split(data, "test") or find_split(data, "val") or find_split(data, "train") or data
+    )
+    if dataset := open_dataset(folder, manifest.task):
+        dataset = dataset.relabelled(manifest.labels)
+        paths = [example.path for example in dataset.examples]
+        reads: list[Read] = [partial(dataset.read, at) for at in range(len(paths))]
+    else:
+        paths = photos_in(folder, "test")
+        reads = [partial(_unlabelled, path) for path in paths]
+    if not paths:
+        raise TokenrtError(f"There are no images in {folder}.")
+    names = (
+        str(path.relative_to(folder)) if path.is_relative_to(folder) else path.name
+        for path in paths
+    )
+    return Examples(folder, len(paths), zip(names, reads, strict=True))
+
+
+def _unlabelled(image: Path | np.ndarray) -> tuple[np.ndarray, None]:
+    return read_image(image) if isinstance(image, Path) else image, None

@@ -1,0 +1,35 @@
+"""What passes from a source to the outputs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import Event
+from time import perf_counter
+from typing import Protocol
+
+import numpy as np
+
+from tokenrt.model import Result
+
+
+@dataclass(frozen=True)
+class Frame:
+    image: np.ndarray
+    index: int  # counts dropped frames too
+    time: float  # seconds into a file, or Unix time for a live source
+    file: str | None = None  # for images, the path below the source's folder
+    arrived: float = field(default_factory=perf_counter)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # safe to show: it holds no password
+    frames: Callable[[Event], Iterator[Frame]]  # the event asks it to stop
+    live: bool = False
+    rate: float = 30.0
+    count: int | None = None
+    files: tuple[Path, ...] = ()
+
+
+class Sink(Protocol):
+    def write(self, frame: Frame, result: Result, picture: np.ndarray) -> None: ...
