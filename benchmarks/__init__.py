@@ -8,7 +8,7 @@ from tokenrt.tables import Table
 
 
 def _run(module: str) -> Iterable[Table]:
-    return importlib.import_module(f"{__name__}.{module}").tables()  # type: ignore[no-any-return]
+    return importlib.import_module(f"{__name__}.{module}").tables()
 
 
 SECTIONS = {

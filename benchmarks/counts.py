@@ -71,8 +71,8 @@ def tables() -> Iterator[Table]:
                 }
             )
         method = (
-            "Counts and estimates at batch 1, not timings. In brackets is the unfused graph, taking "
-            "FP16 activations, activations fused into products and no reformats. Every tensor is "
+            "Counts and estimates at batch 1, not timings. In brackets is the unfused graph, with "
+            "FP16 tensors, activations fused into products and no reformats. Every tensor is "
             "counted once for each write and read; the floor assumes that none stays in cache."
         )
         yield Table(f"Counts for an {peak.name}", method, rows)

@@ -76,7 +76,7 @@ def peer_graphs(name: str) -> dict[str, onnx.ModelProto]:
             stock_int8("modelopt", plain, probe_images(network.size))
         )
     except TokenrtError as error:
-        say(f"{error} Its packages are in requirements/peers.txt.")
+        say(str(error))
     for graph in graphs.values():  # Engine binds its input by this name
         graph.graph.input[0].name = "images"
         for node in graph.graph.node:

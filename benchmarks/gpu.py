@@ -161,9 +161,10 @@ def tables() -> Iterator[Table]:
     # The headline rows come first; `wide` are CeiT-S's and CeiT-B's.
     wide = [title for title in shapes if title.split()[1] in ("384", "768")]
     usual = [title for title in shapes if title not in wide]
-    ops = lambda titles, batch: [
-        (each, partial(bench.op_row, shapes[each], batch)) for each in titles
-    ]
+
+    def ops(titles: list[str], batch: int) -> list[tuple[str, partial[dict[str, Any]]]]:
+        return [(each, partial(bench.op_row, shapes[each], batch)) for each in titles]
+
     models = [(name, partial(bench.model_row, name, size, 1)) for name, size in WHOLE_MODELS]
     groups = {
         "ops at batch 1": ops(usual, 1),

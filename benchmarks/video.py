@@ -81,8 +81,8 @@ def tables() -> Iterator[Table]:
                 }
             )
         method = (
-            "An H.264 file in, an overlaid MP4 out, with a model that takes no time. The plain loop "
-            "reads, normalises, takes the argmax, colours, blends and writes with OpenCV and NumPy."
+            "An H.264 file in, an overlaid MP4 out, and a model of no cost. The plain loop "
+            "reads, normalises, takes the argmax, colours, blends and writes in OpenCV and NumPy."
         )
         yield Table("The video loop", method, rows)
 

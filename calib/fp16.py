@@ -15,7 +15,7 @@ FOLLOWERS = {"Add", "Sub", "Mul", "Relu", "MaxPool"}
 # Inputs that ONNX wants in FP32 whatever the data's type.
 ONLY_FIRST_INPUT = {"Resize"}
 FP32_ONLY = {"Range", "NonMaxSuppression", "ConstantOfShape", "Cast"}
-ONNX_TYPES = {np.float16: TensorProto.FLOAT16, np.float32: TensorProto.FLOAT}
+ONNX_TYPES: dict[type, int] = {np.float16: TensorProto.FLOAT16, np.float32: TensorProto.FLOAT}
 
 
 def convert_to_fp16(opened: OpenGraph, fp32_nodes: Collection[int]) -> None:

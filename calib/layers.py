@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from plugins.graphs import infer_shapes, is_constant, lengths, producer, sole_reader
+from plugins.graphs import is_constant, lengths, producer, sole_reader
 from plugins.groups import OpenGraph, group_of, layer_of, open_graph
 
 
@@ -70,7 +70,6 @@ class Skip:
 
 def open_with_layers(content: bytes) -> tuple[OpenGraph, dict[str, Layer]]:
     opened = open_graph(content)
-    infer_shapes(opened.graph)
     layers = {}
     for node in opened.graph.nodes:
         if node.op in ("Conv", "MatMul") and all(map(is_constant, node.inputs[1:])):

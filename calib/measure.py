@@ -4,6 +4,7 @@ import contextlib
 import io
 import warnings
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -76,7 +77,7 @@ def _ranges(site: Observed, layer: Layer | None) -> Ranges:
     centre = _short((low + high) / 2) if not layer.is_convolution else []
     variants: dict[Smoothing, Variant] = {}
     for smoothing in SMOOTHINGS:
-        origin = np.float32(centre if centre and smoothing != "none" else 0)
+        origin = np.array(centre if centre and smoothing != "none" else 0, np.float32)
         reach = np.maximum(high - origin, origin - low)
         gain = (
             [] if smoothing == "none" else _short(_smoothing(reach, layer.weight, float(smoothing)))
@@ -90,7 +91,7 @@ def _ranges(site: Observed, layer: Layer | None) -> Ranges:
 
 
 def _smoothing(reach: np.ndarray, weight: np.ndarray, alpha: float) -> np.ndarray:
-    """SmoothQuant reads only each channel's largest input and weight, so a layer of those serves."""
+    """SmoothQuant reads only each channel's largest input and weight: a layer of those serves."""
     peaks = []
     for values in (reach, np.abs(weight).max((0, 2))):
         # A channel that looks dead may not stay so: it is stretched only so far.
@@ -99,12 +100,12 @@ def _smoothing(reach: np.ndarray, weight: np.ndarray, alpha: float) -> np.ndarra
         peaks.append(torch.tensor(np.maximum(values, floor), dtype=torch.float32)[None])
     if len(reach) == 1:
         return np.ones(1)
-    proxy = torch.nn.Sequential(torch.nn.Linear(len(reach), 1, bias=False))
+    proxy: Any = torch.nn.Sequential(torch.nn.Linear(len(reach), 1, bias=False))
     proxy[0].weight.data = peaks[1]
     config = {**mtq.INT8_SMOOTHQUANT_CFG, "algorithm": {"method": "smoothquant", "alpha": alpha}}
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         mtq.quantize(proxy, config, lambda model: model(peaks[0]))
-    gain = proxy[0].get_submodule("input_quantizer").pre_quant_scale.numpy().ravel()
+    gain = proxy[0].input_quantizer.pre_quant_scale.numpy().ravel()
     return np.asarray(gain * 8 / (gain * peaks[0].numpy()).max())  # a range that suits FP16
 
 

@@ -1,5 +1,6 @@
 """`make engine`: runs the stages that are stale, and publishes the bundle."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -68,8 +69,8 @@ def existing_or_new(request: Request) -> Bundle:
     }
     if changed := [name for name, differs in differences.items() if differs]:
         raise TokenrtError(
-            f"{bundle.folder} was made with other {changed[0]}. Run `make engine` with these options "
-            f"and PRECISION={request.precision} first."
+            f"{bundle.folder} was made with other {changed[0]}. First run `make engine` "
+            f"with these options and PRECISION={request.precision}."
         )
     return bundle
 
@@ -106,8 +107,6 @@ def _whole_bundle(folder: Path) -> Bundle | None:
 def _target_sms(target: str | None) -> list[int]:
     sms = set(parse_targets(target))
     if not target and gpu_present():
-        try:
+        with suppress(TokenrtError):  # building the plan reports it
             sms |= {find_gpu().sm} & set(ARCHITECTURES)
-        except TokenrtError:
-            pass  # building the plan reports it
     return sorted(sms)

@@ -32,7 +32,7 @@ def main(options: EngineOptions) -> None:
             for precision in (options.precision,) if options.precision else ("fp16", "int8"):
                 wanted = replace(
                     each, precision=precision, batch=each.batch or 4, target=f"sm{gpu.sm}"
-                )  # type: ignore[arg-type]
+                )
                 bundle = make_bundle(resolve(wanted, Path(folder, f"{each.model}-{precision}")))
                 failures += sum(
                     not _check_engine(bundle, gpu, plugins) for plugins in ("off", "on")
@@ -50,7 +50,6 @@ def _check_engine(bundle: Bundle, gpu: Gpu, plugins: str) -> bool:
         print(f"FAIL {title}: {error}")
         return False
     reformats = sum("reformat" in name.lower() for name in layers)
-    print(
-        f"ok   {title}: {record.chosen.milliseconds:.3f} ms, {len(layers)} layers, {reformats} reformats"
-    )
+    counts = f"{len(layers)} layers, {reformats} reformats"
+    print(f"ok   {title}: {record.chosen.milliseconds:.3f} ms, {counts}")
     return True

@@ -88,7 +88,7 @@ def resolve(
 def _model_source(options: EngineOptions) -> Source:
     if extra := {"task", "mean", "std"}.intersection(options.given):
         raise TokenrtError(f"{extra.pop().upper()} describes an ONNX file; a MODEL has its own.")
-    path = Path(options.weights).expanduser() if options.weights not in (None, "random") else None  # type: ignore[arg-type]
+    path = Path(options.weights).expanduser() if options.weights not in (None, "random") else None
     card = read_card(path) if path else {}
     if not (name := options.model or card.get("model")):
         raise TokenrtError("Give MODEL, such as ceit_t, or ONNX=file.")

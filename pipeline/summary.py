@@ -32,7 +32,7 @@ def summarise(bundle: Bundle, plan: str) -> str:
     if manifest.weights.origin == "demo":
         own = f"make train MODEL={manifest.model} DATA=dir OUT=weights.safetensors"
         if manifest.model.startswith("ceit"):
-            own = "get the official ones from github.com/coeusguo/ceit, and add WEIGHTS=file CALIB=images"
+            own = "download from github.com/coeusguo/ceit, and add WEIGHTS=file CALIB=images"
         rows.append(("Weights", f"These are for trying tokenrt. For real ones: {own}"))
     rows.append(("Next", f"make video BUNDLE={folder} SOURCE=<a video, or 0 for a camera>"))
     return "\n".join(f"{title:<8} {text}" for title, text in rows)

@@ -13,14 +13,14 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
-from plugins.graphs import add_node, describe, prune, to_model
+from plugins.graphs import add_node, describe, infer_shapes, prune, to_model
 from tokenrt.fused import DOMAIN, fused_nodes, inline
 
 
 @dataclass
 class Group:
     kind: str
-    attributes: dict[str, float]
+    attributes: dict[str, Any]
     inputs: list[gs.Tensor]
 
 
@@ -111,6 +111,7 @@ def open_graph(content: bytes) -> OpenGraph:
     inputs = {node.name: list(node.input) for node in model.graph.node if node.name in fused}
     inline(model)
     graph = gs.import_onnx(model)
+    infer_shapes(graph)
     tensors = graph.tensors()
     groups = {}
     for name, node in fused.items():

@@ -64,11 +64,11 @@ def source(tensor: gs.Tensor, through: set[str] = LAYOUT_OPS) -> gs.Tensor:
 def scaled_source(tensor: gs.Tensor, through: set[str] = LAYOUT_OPS) -> tuple[gs.Tensor, float]:
     """As `source`, also stepping over scalar factors, whose product it gives."""
     tensor = source(tensor, through)
-    if (node := producer(tensor, "Mul")) and (operand := constant_operand(node)):
-        if operand[1].size == 1:
-            tensor, scale = scaled_source(operand[0], through)
-            return tensor, scale * operand[1].item()
-    return tensor, 1.0
+    operand = constant_operand(node) if (node := producer(tensor, "Mul")) else None
+    if operand is None or operand[1].size != 1:
+        return tensor, 1.0
+    tensor, scale = scaled_source(operand[0], through)
+    return tensor, scale * operand[1].item()
 
 
 def next_node(tensor: gs.Tensor) -> gs.Node | None:

@@ -2,12 +2,17 @@
 
 import ctypes
 import importlib
+from dataclasses import replace
 
 import numpy as np
 import torch
+from triton.runtime.interpreter import interpreter_builder
 
 import plugins
 from plugins.torch_ops import Device, TorchOp
+
+# Its overflow checks take a third of the time, and their verdicts are only read in debug mode.
+interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def pointer_to(address, dtype):

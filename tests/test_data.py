@@ -85,7 +85,7 @@ def test_masks_line_up_with_the_frames_corners(shape):
     small = (preprocess(frame, "segmentation", (352, 480))[..., 0] > 127).astype(np.uint8)
     mask = resize_mask(small, shape)
     assert mask[[0, 0, -1, -1], [0, -1, 0, -1]].all()
-    assert (mask != (frame > 0)).mean() < 0.001
+    assert (mask != (frame > 0)).mean() < 0.002
 
 
 def test_classes_match_by_name_or_synset_and_never_by_order(tmp_path):

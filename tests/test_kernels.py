@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from damage import damaged, doubling, zeroing
 from hybrid import run_nodes, run_with_kernels
 from interpreter import INTERPRETER, InterpretedLauncher, interpreted
 from others import SIZE
@@ -136,3 +137,14 @@ def test_a_whole_int8_network_passes_its_probe_on_the_kernels(build, name):
     model = onnx.load_from_string(bundle.read(GRAPH))
     probe = Probe.decode(bundle.read(PROBE))
     assert probe.miss(lambda images: run_with_kernels(model, images, tactic=-1, batch=2), 1) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["zeroed", "doubled", "swapped"])
+def test_a_damaged_network_fails_its_probe_on_the_kernels(build, fault):
+    bundle = build("ceit_t", "int8")
+    changes = {"zeroed": zeroing(5), "doubled": doubling("leff4/expand.weight_scale")}
+    model, order = damaged(bundle, changes.get(fault)), -1 if fault == "swapped" else 1
+    whole = Probe.decode(bundle.read(PROBE))
+    probe = Probe(whole.images[-2:], whole.logits[-2:], whole.masks, whole.tolerance)  # it is slow
+    assert probe.miss(lambda images: run_with_kernels(model, images[..., ::order].copy(), -1, 2), 1)

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from damage import damaged, doubling, zeroing
+from onnx import TensorProto, helper
 from others import SIZE, Ceit, export, photos, seeded, write_images
 
 import tokenrt
@@ -31,26 +32,9 @@ from tokenrt.probe import Probe, logit_noise
 from tokenrt.report import make_report
 
 
-def miss(bundle, change=lambda constants: None, frames=lambda images: images):
-    model = onnx.load_from_string(bundle.read(GRAPH))
-    constants = {each.name: numpy_helper.to_array(each).copy() for each in model.graph.initializer}
-    change(constants)
-    for tensor in model.graph.initializer:
-        tensor.CopyFrom(numpy_helper.from_array(constants[tensor.name], tensor.name))
-    backend = CpuBackend(model)
+def miss(bundle, change=None, frames=lambda images: images):
+    backend = CpuBackend(damaged(bundle, change))
     return Probe.decode(bundle.read(PROBE)).miss(lambda images: backend.run(frames(images)), 1)
-
-
-def zeroing(leff):
-    def change(constants):
-        for part in ("weight", "bias"):
-            constants[f"leff{leff}/project.{part}"] *= 0
-
-    return change
-
-
-def doubling(name):
-    return lambda constants: constants.update({name: np.asarray(2 * constants[name])})
 
 
 def test_the_probe_passes_the_graph_and_fails_each_kind_of_damage(build):

@@ -200,7 +200,7 @@ def test_graphs_keep_the_rules_of_tensorrt_10_3(build, name):
 
 
 LEAN = """
-import ctypes, gc, sys, numpy as np
+import gc, numpy as np
 import tensorrt_lean_libs, tensorrt_lean_bindings as trt
 from tokenrt.kernels.plan import LaunchPlan
 from tokenrt.trt import plugin
@@ -213,10 +213,11 @@ creator = trt.get_plugin_registry().get_creator(plugin.NAME, plugin.VERSION, plu
 assert [field.name for field in creator.field_names] == ["plan"]
 key = np.int32([plan.key])
 fields = trt.PluginFieldCollection([trt.PluginField("plan", key, trt.PluginFieldType.INT32)])
-first = creator.create_plugin("a", fields, trt.TensorRTPhase.BUILD)
-saved = first.clone().get_fields_to_serialize()
+create = trt.IPluginCreatorV3One.create_plugin  # through C++, which then owns the plugin
+first = create(creator, "a", fields, trt.TensorRTPhase.BUILD)
+saved = first.get_fields_to_serialize()
 gc.collect()
-again = creator.create_plugin("a", saved, trt.TensorRTPhase.RUNTIME)
+again = create(creator, "a", saved, trt.TensorRTPhase.RUNTIME)
 assert isinstance(again, trt.IPluginV3) and again.loaded.plan == plan
 print(trt.__version__, again.plugin_name)
 """

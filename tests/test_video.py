@@ -99,8 +99,8 @@ def test_a_file_keeps_every_frame_in_order(model, clip, tmp_path):
     ):
         mask = model.predict(frame).mask
         np.testing.assert_array_equal(Image.open(outputs.masks / f"{at:06d}.png"), mask)
-    expected = frame / 2 + PALETTE[mask] / 2
-    assert np.median(np.abs(drawn - expected)[:, 100:]) < 15
+        expected = frame / 2 + PALETTE[mask] / 2
+        assert np.median(np.abs(drawn - expected)[:, 100:]) < 15
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".avi", ".mov", ".ts", ".webm"])
@@ -275,7 +275,7 @@ def test_passwords_are_hidden_and_addresses_stay_text(cli, bundle):
     assert "Cannot open" in said and "hunter2" not in said
     assert (
         gstreamer.decoder_pipeline('rtsp://host/a" ! filesink location="x', None, True).count("!")
-        == 4
+        == 5
     )
     pipeline = gstreamer.csi_pipeline("csi://1?width=1920&height=1080&rate=60&flip=1", None)
     assert (
@@ -314,7 +314,8 @@ def test_the_device_install_runs_a_bundle(environment, cli, tiny, clip):
         environment("device") / "bin" / "python",
         [tiny("vt", each).folder for each in ("fp32", "int8")],
     )
-    look = "import sys, numpy, importlib.util as u; print(sys.version[:4], numpy.__version__[0], u.find_spec('torch'))"
+    look = "import sys, numpy, importlib.util as u; "
+    look += "print(sys.version[:4], numpy.__version__[0], u.find_spec('torch'))"
     assert subprocess.check_output([python, "-c", look], text=True).split() == ["3.10", "1", "None"]
     assert "25 frames" in cli("video", folders[1], "--source", clip, "--out=out.mp4", python=python)
     assert "agreement" in cli("report", *folders, "--data", clip, python=python)
@@ -400,7 +401,8 @@ def test_the_page_shows_in_chromium_and_a_stuck_viewer_slows_nothing(model, tmp_
         assert b"&lt;b&gt;net" in get("/").read()
         assert get("/stream", Host="elsewhere.example").status == 403
         stuck = get("/stream")
-        flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+        flags = "--headless --disable-gpu --disable-quic --no-first-run"
+        flags += " --disable-background-networking --disable-component-update --disable-sync"
         flags += (
             " --no-sandbox" * (os.geteuid() == 0)
             + " --timeout=4000 --window-size=800,700 --screenshot=page.png"

@@ -55,9 +55,7 @@ def write_repository(bundle: Bundle, repository: Path, backend: str) -> None:
     if with_plan:
         say("Its plan passed the probe. The server must have this TensorRT version and GPU model.")
     else:
-        say(
-            "It holds the graph, as no GPU is in use. Run this on the server's GPU for a TensorRT plan."
-        )
+        say("It holds the graph. For a TensorRT plan, run this on the server's GPU.")
     if manifest.batch == 1:
         say("Dynamic batching needs a bundle made with BATCH above 1.")
 

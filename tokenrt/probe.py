@@ -84,7 +84,8 @@ class Probe:
             worst = logit_errors(logits, expected).max()
             noise = max(logit_noise(logits, expected), worst / IMAGE_SLACK)
             if noise > self.tolerance:
-                return f"its logits are {noise:.2%} off at batch {batch}; {self.tolerance:.2%} is allowed"
+                allowed = f"{self.tolerance:.2%} is allowed"
+                return f"its logits are {noise:.2%} off at batch {batch}, and {allowed}"
             if self.masks.size:
                 masks = np.concatenate([each["mask"] for each in outputs])
                 wrong = float(np.mean(masks != self.masks[order.ravel()]))

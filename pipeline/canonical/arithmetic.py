@@ -1,5 +1,7 @@
 """Rules that leave one way to write a product, and fold constants into weights."""
 
+from itertools import chain
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
@@ -53,7 +55,7 @@ def einsum_to_matmul(graph: gs.Graph, node: gs.Node) -> bool:
         not summed
         or not all(isinstance(size[axis], int) for axis in (*rows, *summed, *columns))
         or any(
-            sorted(sum(plan, [])) != sorted(axes)
+            sorted(chain(*plan)) != sorted(axes)
             for plan, axes in zip(plans, (left, right), strict=True)
         )
     ):
@@ -62,7 +64,7 @@ def einsum_to_matmul(graph: gs.Graph, node: gs.Node) -> bool:
     for at, (tensor, axes, (lead, *groups)) in enumerate(
         zip(node.inputs, (left, right), plans, strict=True)
     ):
-        order = [axes.index(axis) for axis in sum(groups, lead)]
+        order = [axes.index(axis) for axis in chain(lead, *groups)]
         merged = [int(np.prod([size[axis] for axis in group])) for group in groups]
         if is_constant(tensor):
             values = tensor.values.transpose(order)

@@ -52,7 +52,7 @@ def join_layer_norm(graph: gs.Graph, node: gs.Node) -> bool:
     is_square = _is_near(square, 2) if square.op == "Pow" else square.inputs[0] is square.inputs[1]
     if not is_square or not twin or twin.inputs[0] is not x or _mean_of(twin.inputs[1]) is not x:
         return False
-    y, width = node.outputs[0], x.shape[-1]
+    y, width = node.outputs[0], centre.inputs[0].shape[-1]
     parameters = [np.ones(width, np.float32), np.zeros(width, np.float32)]
     for at, op in enumerate(("Mul", "Add")):
         after = sole_reader(y, op)

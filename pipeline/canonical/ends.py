@@ -28,20 +28,31 @@ def take_pixels(graph: gs.Graph, mean: Sequence[float], std: Sequence[float]) ->
     channels_first = normalised.shape[1] == 3
     batch, *size = np.delete(np.array(normalised.shape, object), 1 if channels_first else 3)
     images = gs.Variable("images", np.uint8, [batch, *size, 3])
-    offset, gain = 255 * np.flip(mean), 1 / (255 * np.flip(std))
+    for reader in [each for each in normalised.outputs if each.op == "Shape"]:
+        if reader.name.endswith(".shape"):  # ours, which reads only the batch
+            reader.inputs = [images]
+    by_channel = (3, 1, 1) if channels_first else (3,)
+    offset, spread = (
+        255 * np.flip(each).astype(np.float32).reshape(by_channel) for each in (mean, std)
+    )
     x = add_node(graph, "Cast", "pixels.float", [images], to=TensorProto.FLOAT)
-    x = add_node(graph, "Sub", "pixels.centre", [x, offset.astype(np.float32)])
+    if channels_first:
+        x = add_node(graph, "Transpose", "pixels.channels_first", [x], perm=[0, 3, 1, 2])
+    x = add_node(graph, "Sub", "pixels.centre", [x, offset])
     first = sole_reader(normalised, "Conv")
     if first and is_constant(first.inputs[1]) and first.attrs.get("group", 1) == 1:
         # A power of two keeps these weights clear of FP16's subnormals, and costs no accuracy.
-        x = add_node(graph, "Mul", "pixels.scale", [x, np.float32(1 / 64)])
-        weight = first.inputs[1].values[:, ::-1] * (64 * gain[:, None, None])
-        first.inputs[1].values = weight.astype(np.float32)
+        x = add_node(graph, "Mul", "pixels.scale", [x, np.array(1 / 64, np.float32)])
+        first.inputs[1].values = first.inputs[1].values[:, ::-1] * (64 / spread)
     else:
-        x = add_node(graph, "Mul", "pixels.scale", [x, gain.astype(np.float32)])
-        x = add_node(graph, "Gather", "pixels.to_rgb", [x, integers(2, 1, 0)], axis=3)
-    if channels_first:
-        x = add_node(graph, "Transpose", "pixels.channels_first", [x], perm=[0, 3, 1, 2])
+        x = add_node(graph, "Mul", "pixels.scale", [x, 1 / spread])
+        x = add_node(
+            graph,
+            "Gather",
+            "pixels.to_rgb",
+            [x, integers(2, 1, 0)],
+            axis=1 if channels_first else 3,
+        )
     replace_tensor(graph, normalised, x)
     graph.inputs = [images]
 
@@ -55,8 +66,8 @@ def give_results(graph: gs.Graph, task: Task | None) -> tuple[Task, int]:
     found: Task = "segmentation" if is_map else "classification"
     if task not in (None, found) or len(shape) < 2 or (not is_map and np.prod(shape) != shape[1]):
         raise TokenrtError(
-            f"The graph's first output is {scores.shape}. A classifier's must be (batch, classes), "
-            f"and a segmenter's (batch, classes, height, width){f'; TASK is {task}' if task else ''}."
+            f"The graph's first output is {scores.shape}{f', and TASK is {task}' if task else ''}. "
+            "A classifier gives (batch, classes), and a segmenter (batch, classes, height, width)."
         )
     if last := producer(scores, "Softmax", "LogSoftmax", "Sigmoid"):
         scores = last.inputs[0]

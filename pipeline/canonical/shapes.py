@@ -24,9 +24,7 @@ def freeze_shapes(graph: gs.Graph) -> None:
         tensor.dtype = runs[0][f"{tensor.name}:sample"].dtype
     for node in list(graph.nodes):
         for at, tensor in enumerate(node.inputs):
-            if tensor.name in known and np.array_equal(
-                *(run[tensor.name] for run in (runs[0], runs[-1]))
-            ):
+            if tensor.name in known and np.array_equal(runs[0][tensor.name], runs[-1][tensor.name]):
                 node.inputs[at] = gs.Constant(f"{node.name}.{at}", runs[0][tensor.name])
         _fix_target(graph, node)
     prune(graph)

@@ -74,7 +74,7 @@ def _measure(request: Request, graph: Graph) -> Calibration:
     options = request.options
     sample = sample_images(options.calib, graph.task, graph.size) if options.calib else None
     if request.precision == "fp16":
-        images = sample.images if sample else []
+        images = list(sample.images) if sample else []
         return Calibration(wide=overflowing_nodes(open_graph(graph.content), images))
     data = _labelled(request.data, graph) if request.data else None
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 from filelock import FileLock
 
 from pipeline.imagenet import imagenet_labels
@@ -43,7 +44,7 @@ def exported_graph(request: Request) -> Graph:
             "Exporting to ONNX",
             lambda: _export(source),
         )
-    return Graph(content, **facts | {"size": tuple(facts["size"])})
+    return msgspec.convert(facts | {"content": content}, Graph, builtin_types=(bytes,))
 
 
 def rewritten_graph(request: Request) -> Graph:

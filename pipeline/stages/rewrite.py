@@ -11,7 +11,6 @@ from plugins.groups import close_graph, open_graph
 
 def rewrite(exported: bytes) -> tuple[bytes, Findings]:
     graph = open_graph(exported).graph
-    infer_shapes(graph)
     opened, findings = fuse(graph)
     infer_shapes(graph)
     with opened.rewiring():

@@ -84,7 +84,9 @@ def _fit_patch_embedding(model: CeiT, deit: State, images: Tensor) -> None:
     patches, targets = [], []
     for batch in images.split(16):
         patches.append(F.unfold(model.i2t.backbone(batch), 4, stride=4))
-        embedded = F.conv2d(batch, *(deit[f"patch_embed.proj.{p}"] for p in ("weight", "bias")), 16)
+        embedded = F.conv2d(
+            batch, deit["patch_embed.proj.weight"], deit["patch_embed.proj.bias"], 16
+        )
         targets.append(embedded.flatten(2))
     x, y = (torch.cat(part).transpose(1, 2).flatten(0, 1).double() for part in (patches, targets))
     centred = x - x.mean(0)

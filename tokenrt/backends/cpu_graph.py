@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from tokenrt.backends.cpu_integers import IntegerProducts
 from tokenrt.fused import inline, set_nodes
 
 # Ops whose outputs are copies of values that are rounded already.
@@ -17,8 +18,12 @@ MOVES |= {"Gather", "Expand", "MaxPool", "Relu", "Identity", "Shape"}
 
 def lower_for_cpu(model: onnx.ModelProto, exact_fp16: bool, saturating: bool) -> None:
     inline(model)
+    shapes = {
+        each.name: [axis.dim_value for axis in each.type.tensor_type.shape.dim]
+        for each in model.graph.value_info
+    }
     _widen_fp16(model, exact_fp16)
-    _IntegerProducts(model, saturating).apply()
+    IntegerProducts(model, shapes, saturating).apply()
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
 
 
@@ -57,49 +62,3 @@ def _widen_fp16(model: onnx.ModelProto, exact: bool) -> None:
 
 def _is_half(value: onnx.ValueInfoProto) -> bool:
     return bool(value.type.tensor_type.elem_type == TensorProto.FLOAT16)
-
-
-class _IntegerProducts:
-    def __init__(self, model: onnx.ModelProto, saturating: bool) -> None:
-        self.model, self.saturating = model, saturating
-        self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.producers = {name: node for node in model.graph.node for name in node.output}
-        self.nodes: list[onnx.NodeProto] = []
-
-    def apply(self) -> None:
-        for node in self.model.graph.node:
-            sources = [self.producers.get(name) for name in node.input[:2]]
-            quantised = [each for each in sources if each and each.op_type == "DequantizeLinear"]
-            if node.op_type == "QuantizeLinear" or (
-                node.op_type == "DequantizeLinear" and node.input[0] not in self.constants
-            ):
-                node.input[2] = self._constant("unsigned zero", np.array(128, np.uint8))
-            elif node.op_type == "MatMul" and len(quantised) == 2:
-                node = self._matmul(node, *quantised)
-            elif node.op_type == "Conv" and len(quantised) == 2:
-                steps, scales = (self._value(name) for name in quantised[1].input[:2])
-                weight = steps * scales.reshape(-1, 1, 1, 1)
-                node.input[1] = self._constant(f"{node.name}:weight", weight)
-            self.nodes.append(node)
-        set_nodes(self.model, self.nodes)
-
-    def _matmul(
-        self, node: onnx.NodeProto, data: onnx.NodeProto, weight: onnx.NodeProto
-    ) -> onnx.NodeProto:
-        inputs = [data.input[0], weight.input[0], data.input[1], weight.input[1], data.input[2]]
-        if self.saturating:  # u8 x u8 is the exact form there
-            unsigned = self._value(weight.input[0]).view(np.uint8) ^ 128
-            inputs[1] = self._constant(f"{node.name}:weight", unsigned)
-            inputs.append(data.input[2])
-        return helper.make_node(
-            "MatMulIntegerToFloat", inputs, node.output, node.name, domain="com.microsoft"
-        )
-
-    def _value(self, name: str) -> np.ndarray:
-        return numpy_helper.to_array(self.constants[name])
-
-    def _constant(self, name: str, value: np.ndarray) -> str:
-        if name not in self.constants:
-            self.constants[name] = numpy_helper.from_array(value, name)
-            self.model.graph.initializer.append(self.constants[name])
-        return name

@@ -69,7 +69,7 @@ def read_image(path: Path) -> np.ndarray:
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
             srgb = ImageCms.createProfile("sRGB")
-            to_srgb = ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB")  # type: ignore[arg-type]
+            to_srgb = ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB")
             image = to_srgb.apply(image)
         elif image.has_transparency_data:
             page = Image.new("RGBA", image.size, "white")

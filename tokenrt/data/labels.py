@@ -45,7 +45,7 @@ def match_labels(names: Sequence[str], labels: Sequence[str], where: Path) -> li
         synset = SYNSET.match(label)
         for alias in (label, display_name(label), synset.group() if synset else label):
             known.setdefault(plain(alias), set()).add(index)
-    indices = []
+    indices: list[int] = []
     for name in names:
         synset = SYNSET.match(name)
         found = known.get(plain(synset.group() if synset else name), set())

@@ -167,7 +167,7 @@ def _change(seen: Seen, bundles: Sequence[Bundle]) -> Change:
     )
     if results[0].is_mask:
         first, last = (resize_mask(each.output, small.shape[:2]) for each in results)
-        marked = np.where((first != last)[..., None], np.uint8([0, 0, 255]), small // 2)
+        marked = np.where((first != last)[..., None], np.array([0, 0, 255], np.uint8), small // 2)
         pictures = [*(tinted(small, each.output) for each in results), marked]
         return Change(seen.name, "", pictures, [*names, f"{seen.change:.1%} of pixels differ"])
     captions = [
@@ -203,7 +203,7 @@ def _notes(bundles: Sequence[Bundle], backend: str, overlap: int, labelled: bool
             != (reference.weights.digest, reference.size)
             for each in bundles
         ),
-        "On the CPU, FP16 is rounded explicitly after every op. The latencies say nothing of a GPU.": uses_cpu(
+        "FP16 is rounded after every op here. CPU latencies say nothing of a GPU.": uses_cpu(
             backend
         ),
     }

@@ -16,7 +16,9 @@ from tokenrt.tables import Table
 def summary_table(report: Report) -> Table:
     def drop(row: Row) -> str:
         return (
-            "{:.2f} ({:.2f} to {:.2f})".format(row.drop, *row.drop_interval)
+            "{:.2f} ({:.2f} to {:.2f})".format(
+                *np.round([row.drop or 0, *row.drop_interval], 2) + 0
+            )
             if row.drop_interval
             else ""
         )

@@ -21,7 +21,7 @@ class Library:
         self.errors: list[str] = []
         errors = self.errors
 
-        class Logger(trt.ILogger):  # type: ignore[misc]
+        class Logger(trt.ILogger):
             def log(self, severity: Any, message: str) -> None:
                 if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
                     errors.append(message)

@@ -47,9 +47,10 @@ def register(trt: Any) -> Any:
 
     class Plugin(*bases):  # type: ignore[misc]
         def __init__(self, key: int, tactic: int = 0) -> None:
+            # What can fail comes first: 10.3 crashes if Python, not TensorRT, frees a plugin.
+            self.key, self.tactic, self.loaded = key, tactic, loaded_plans[key]
             for base in bases:
                 base.__init__(self)
-            self.key, self.tactic, self.loaded = key, tactic, loaded_plans[key]
             self.plugin_name, self.plugin_version = NAME, VERSION
             self.plugin_namespace = NAMESPACE
             self.num_outputs = 1
@@ -124,7 +125,7 @@ def register(trt: Any) -> Any:
                 launch_failures.append(error)
                 raise
 
-    class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
+    class Creator(trt.IPluginCreatorV3One):
         def __init__(self) -> None:
             trt.IPluginCreatorV3One.__init__(self)
             self.name, self.plugin_version, self.plugin_namespace = NAME, VERSION, NAMESPACE

@@ -90,7 +90,7 @@ class _Loop:
             except BaseException as error:
                 self.failures.append(error)
             self._close()
-            # Capture may be stuck inside a dead stream; the files must be finished whatever it takes.
+            # Capture may be stuck in a dead stream; the files are finished however long it takes.
             for thread, patience in zip(threads[::-1], (None, None, 12), strict=True):
                 thread.join(patience)
                 self.summary.seconds = self.summary.seconds or perf_counter() - start
@@ -158,15 +158,15 @@ class _Loop:
         limit: int | None,
     ) -> None:
         """On the calling thread, where windows must live and Ctrl-C arrives."""
-        done = 0
-        for frame, result in progress(self._results(window), "frames", limit or self.source.count):
+        results = progress(self._results(window), "frames", limit or self.source.count)
+        displays: list[Window | LivePage] = [each for each in (window, page) if each]
+        for done, (frame, result) in enumerate(results, 1):
             picture = frame.image
             if self.outputs.needs_pictures:
                 with self._timed("draw"):
                     picture = draw(frame.image, result, self._status(frame))
-                    for display in filter(None, (window, page)):
+                    for display in displays:
                         display.show(picture)
-            done += 1
             accepted = self.drawn.put((frame, result, picture))
             if not accepted or (on_result and on_result(frame, result) is False) or done == limit:
                 return

@@ -81,7 +81,7 @@ def _check_out(out: Path, source: Source, limit: int | None) -> None:
             raise TokenrtError(f"{out} holds one frame. Give a video or a folder, or FRAMES=1.")
     elif suffix not in CODECS:
         raise TokenrtError(
-            f"There is no codec for {suffix}. Use {', '.join(CODECS)}, .jpg, .png or a folder."
+            f"There is no codec for {suffix}. Use {', '.join(CODECS)}, .png or a folder."
         )
 
 
@@ -98,7 +98,7 @@ def _marked(folder: Path) -> Path:
 
 
 def _destination(stack: ExitStack, path: Path, source: Source) -> Path:
-    """A file's output appears when it is whole. A live one is written in place, to survive a kill."""
+    """From a file, it appears once whole. Live, it is written in place, to survive a kill."""
     if path.exists() and not path.is_file():  # a pipe, or /dev/stdout
         return path
     if not source.live:
@@ -106,7 +106,6 @@ def _destination(stack: ExitStack, path: Path, source: Source) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
         names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
-        say(
-            f"The earlier {path} is kept as {path.rename(next(n for n in names if not n.exists()))}."
-        )
+        kept = path.rename(next(name for name in names if not name.exists()))
+        say(f"The earlier {path} is kept as {kept}.")
     return path

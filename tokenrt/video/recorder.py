@@ -34,6 +34,7 @@ class Recorder:
     def __init__(self, path: Path, source: Source) -> None:
         self._path, self._source = path, source
         self._container: Any = None
+        self._stream: Any = None
         self._stamp, self._synced = -1, 0.0
 
     def write(self, frame: Frame, result: Result, picture: np.ndarray) -> None:
@@ -42,7 +43,7 @@ class Recorder:
         with _as_our_error(self._path):
             if self._container is None:
                 self._open(picture, frame)
-            planes = cv2.cvtColor(_fitted(picture, self._size), cv2.COLOR_BGR2YUV_I420)
+            planes: Any = cv2.cvtColor(_fitted(picture, self._size), cv2.COLOR_BGR2YUV_I420)
             image = av.VideoFrame.from_ndarray(planes, format="yuv420p")
             # Time stamps, not a fixed rate, so that dropped frames do not speed a recording up.
             seconds = (
@@ -78,7 +79,7 @@ class Recorder:
         options = LIVE_OPTIONS if self._source.live else {}
         container = av.open(str(self._path.resolve()), "w", container_options=options)
         codec, settings = CODECS[suffix]
-        self._stream: Any = container.add_stream(codec, rate=rate, options=dict(settings))
+        self._stream = container.add_stream(codec, rate=rate, options=dict(settings))
         self._stream.height, self._stream.width = self._size
         self._stream.pix_fmt = "yuv420p"
         self._stream.codec_context.time_base = self._stream.time_base = self._clock

@@ -80,9 +80,8 @@ def _open(text: str, resolution: Resolution | None) -> Source:
         gstreamer.require_gstreamer("A pipeline")
         pipeline, live = gstreamer.with_sink(text), gstreamer.is_live_pipeline(text)
         return _stream(name, lambda: _pipeline(pipeline), live, ends="num-buffers" in text)
-    found = sorted(
-        filter(is_image, map(Path, glob.glob(str(path), recursive=True))), key=natural_order
-    )
+    matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
+    found = sorted(filter(is_image, map(Path, matches)), key=natural_order)
     if not found:
         raise TokenrtError(f"There is no file, folder or matching image {name}.")
     return _images(name, found, Path(os.path.commonpath([each.parent for each in found])))
