@@ -28,7 +28,14 @@ def sample_key(source: Path) -> str:
     """Changes when the images that would be sampled do."""
     if source.is_file():
         return file_digest(source)
-    return digest([file_digest(path) for path in _shuffled(source)[: 2 * MOST]])
+    return digest([content_key(path) for path in _shuffled(source)[: 2 * MOST]])
+
+
+def content_key(path: Path) -> str:
+    try:
+        return file_digest(path)
+    except OSError:  # whoever reads it will name it
+        return "unreadable"
 
 
 def sample_images(source: Path | Sequence[Path], task: Task, size: Size) -> Sample:

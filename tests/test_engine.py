@@ -149,7 +149,9 @@ def engine(tmp_path, capsys):
 
 def test_only_what_is_stale_is_made_again(engine, tmp_path, monkeypatch):
     calib = write_images(tmp_path / "photos", 9)
-    assert engine("int8", calib=calib) == ["Exporting", "Rewriting", "Calibrating", "Converting"]
+    (calib / "gone.png").symlink_to("nowhere")
+    assert engine("fp16", calib=calib) == ["Exporting", "Rewriting", "Calibrating", "Converting"]
+    assert engine("int8", calib=calib) == ["Calibrating", "Converting"]
     assert engine("int8", calib=calib) == []
     assert engine("int8", calib=calib, batch=2) == ["Converting"]
     shutil.copy(write_images(tmp_path / "more", 1, (64, 64)) / "0.png", calib / "0.png")
@@ -373,6 +375,7 @@ def test_predict_takes_what_opencv_gives(tiny):
 @pytest.mark.parametrize(("name", "batch"), [("ceit", 2), ("vt", 4)])
 def test_a_model_repository_fits_the_servers_schema(tiny, cli, tmp_path, name, batch):
     cli("package", tiny(name, "int8", batch=batch).folder, "--triton=models", "--onnx=plain.onnx")
+    assert "exists" in cli("package", tiny(name, "fp32").folder, "--onnx=plain.onnx", fails=True)
     (folder,) = (tmp_path / "models").iterdir()
     config = text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig())
     assert (config.name, config.max_batch_size) == (folder.name, batch)

@@ -211,8 +211,14 @@ def labelled(tiny, common, tmp_path):
     return engine
 
 
-def test_a_budget_returns_only_as_much_as_it_needs(labelled):
+def test_a_budget_returns_only_as_much_as_it_needs(labelled, tmp_path):
+    (tmp_path / "data" / "masks").symlink_to(
+        (tmp_path / "data" / "masks").rename(tmp_path / "linked")
+    )
+    before = labelled(30).manifest.inputs
+    cv2.imwrite(str(tmp_path / "linked" / "0.png"), np.full(SIZE, 255, np.uint8))
     loose = labelled(30).manifest
+    assert loose.inputs != before
     assert "that the search did not use" in loose.notes[-1]
     drop = float(loose.notes[-1].split()[2])
     assert 0 < labelled(drop * 0.9).manifest.int8_share < loose.int8_share

@@ -50,6 +50,7 @@ def test_unlabelled_images_give_agreement_and_a_budget_gates_it(tiny, common, cl
         common / "photos",
         "--out=out",
     ]
+    assert "MEAN or STD" in cli(*arguments, tiny("vt", "fp16", mean="0.5").folder, fails=True)
     assert "no labels" in cli(*arguments, "--max-drop=20")
     shutil.rmtree(tmp_path / "out")
     assert "points of agreement" in cli(*arguments, "--max-drop=0", fails=True)

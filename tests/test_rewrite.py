@@ -195,3 +195,29 @@ def test_ceit_has_eleven_leffs_and_a_last_block_for_one_query(build):
         each.multiply_adds for each in bundle.manifest.layers if each.name.startswith("blocks.11")
     )
     assert last == [192 * 192] * 2 + [197 * 192 * 192] * 2
+
+
+class Ending(nn.Module):
+    def __init__(self, end):
+        super().__init__()
+        self.conv, self.end = nn.Conv2d(3, 5, 3, padding=1), end
+
+    def forward(self, x):
+        return self.end(self.conv(x))
+
+
+def test_unusual_endings(tmp_path, build):
+    def answer(end):
+        path = export(seeded(Ending(end)), tmp_path / f"{len(list(tmp_path.iterdir()))}.onnx")
+        return tokenrt.load(build(onnx=path).folder).infer(IMAGES[:1])[0]
+
+    scores = seeded(Ending(lambda x: x))(normalise(IMAGES[:1]))[0].detach()
+    assert (
+        answer(lambda x: x.permute(0, 2, 3, 1).softmax(3)) == scores.argmax(0).numpy()
+    ).mean() > 0.99
+    pooled = answer(lambda x: x.mean((2, 3), keepdim=True).softmax(1).flatten(1))
+    np.testing.assert_allclose(pooled, scores.mean((1, 2)), atol=0.01)
+    gated = answer(lambda x: torch.where(x > 0, x, 0.1 * x).mean((2, 3)))
+    np.testing.assert_allclose(gated, nn.functional.leaky_relu(scores, 0.1).mean((1, 2)), atol=0.01)
+    with pytest.raises(TokenrtError, match="batch"):
+        answer(lambda x: nn.functional.adaptive_avg_pool2d(x, 1).squeeze())

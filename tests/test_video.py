@@ -153,7 +153,13 @@ def test_a_failure_leaves_the_earlier_output_whole(model, clip, tmp_path):
     with pytest.raises(ZeroDivisionError):
         run(model, clip, Outputs(tmp_path / "out.mp4"), lambda frame, _: 1 / (5 - frame.index))
     assert (tmp_path / "out.mp4").read_text() == "earlier"
-    assert run(model, clip, on_result=lambda frame, _: frame.index < 4).frames == 5
+    assert (
+        run(model, clip, Outputs(tmp_path / "out.mp4"), lambda frame, _: frame.index < 4).frames
+        == 5
+    )
+    assert (tmp_path / "out.1.mp4").read_text() == "earlier"
+    run(model, clip, Outputs(tmp_path / "out.mp4"))
+    assert len(times_in(tmp_path / "out.mp4")) == 25 and not (tmp_path / "out.2.mp4").exists()
 
 
 def test_a_live_source_drops_old_frames_and_records_at_real_speed(model, tmp_path):
@@ -261,7 +267,10 @@ def test_a_file_over_http_is_not_live(model, clip, tmp_path):
 def test_passwords_are_hidden_and_addresses_stay_text(cli, bundle):
     for text in (
         "rtsp://me:p@ss/hunter2@host/x",
-        "http://host/x?user=me&password=hunter2",
+        "http://host/x?u=me&p=hunter2",
+        "me:hunter2@10.0.0.2/stream",
+        "rtsp://host/user=me&password=hunter2&channel=1",
+        "rtspsrc user-pw=ab&hunter2 ! x",
         'rtspsrc user-pw="a hunter2" ! x',
     ):
         assert "hunter2" not in sources.without_secrets(text)
@@ -296,6 +305,10 @@ def test_a_gstreamer_pipeline_through_the_systems_opencv(environment, cli, bundl
     )
     frames = list(spread_frames(tmp_path / "out.mp4"))
     assert [each.shape for each in frames] == [(242, 322, 3)] * 12
+    red = "videotestsrc num-buffers=1 pattern=red ! video/x-raw,format=RGBA ! appsink name=mine"
+    look = "import threading, tokenrt.video as v; "
+    look += f"print(*next(v.open_source({red!r}).frames(threading.Event())).image[0, 0, :3])"
+    assert subprocess.check_output([python, "-c", look], text=True).split() == ["0", "0", "255"]
     assert "5 frames" in cli(
         "video",
         bundle,

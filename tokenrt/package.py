@@ -21,8 +21,8 @@ QUEUE_MICROSECONDS = 500
 
 
 def write_onnx(bundle: Bundle, path: Path) -> None:
-    if path.resolve().is_relative_to(bundle.folder):
-        raise TokenrtError(f"{path} is inside the bundle. Write it elsewhere.")
+    if path.exists():  # it may be the user's own export
+        raise TokenrtError(f"{path} exists. Remove it, or give another name.")
     write_whole(path, with_fp32_norms(graph_for_parser(bundle)).SerializeToString())
     say(f"Wrote {path}: {bundle.manifest.describe()}.")
 

@@ -17,6 +17,7 @@ from plugins.graphs import (
     replace_tensor,
     sole_reader,
 )
+from plugins.matching import source
 from tokenrt.errors import TokenrtError
 from tokenrt.preprocess import Task
 
@@ -61,6 +62,7 @@ def give_results(graph: gs.Graph, task: Task | None) -> tuple[Task, int]:
     """Returns the task, which follows from the output's shape, and the class count."""
     scores = graph.outputs[0]
     scores.name = "network:scores"
+    scores = _channels_first(graph, _before_softmax(graph, scores))
     shape = lengths(scores)
     is_map = len(shape) == 4 and shape[2] * shape[3] > 1
     found: Task = "segmentation" if is_map else "classification"
@@ -69,8 +71,6 @@ def give_results(graph: gs.Graph, task: Task | None) -> tuple[Task, int]:
             f"The graph's first output is {scores.shape}{f', and TASK is {task}' if task else ''}. "
             "A classifier gives (batch, classes), and a segmenter (batch, classes, height, width)."
         )
-    if last := producer(scores, "Softmax", "LogSoftmax", "Sigmoid"):
-        scores = last.inputs[0]
     if shape[1] == 1:  # one logit: the odds of the second class
         halves = np.array([-0.5, 0.5], np.float32).reshape(2, *[1] * (len(shape) - 2))
         scores, shape[1] = add_node(graph, "Mul", "result.two_classes", [scores, halves]), 2
@@ -89,6 +89,29 @@ def give_results(graph: gs.Graph, task: Task | None) -> tuple[Task, int]:
     prune(graph)
     infer_shapes(graph)
     return found, shape[1]
+
+
+def _before_softmax(graph: gs.Graph, scores: gs.Tensor) -> gs.Tensor:
+    last = producer(source(scores), "Softmax", "LogSoftmax", "Sigmoid")
+    if last is None or last.outputs[0] is scores:
+        return last.inputs[0] if last else scores
+    replace_tensor(graph, last.outputs[0], last.inputs[0])
+    return scores
+
+
+def _channels_first(graph: gs.Graph, scores: gs.Tensor) -> gs.Tensor:
+    """A map's sides are the input's over one stride, which shows where its classes are."""
+    shape, size = lengths(scores), graph.inputs[0].shape[1:3]
+    if len(shape) != 4:
+        return scores
+    last, first = (
+        abs(np.log(np.divide(*np.divide(size, sides)))) for sides in (shape[1:3], shape[2:])
+    )
+    if last >= first - 0.1 or shape[2:] == [1, 1]:
+        return scores
+    moved = add_node(graph, "Transpose", "result.channels_first", [scores], perm=[0, 3, 1, 2])
+    moved.dtype, moved.shape = scores.dtype, [scores.shape[at] for at in (0, 3, 1, 2)]
+    return moved
 
 
 def _logits_and_mask(graph: gs.Graph, scores: gs.Tensor, size: list[int]) -> list[gs.Tensor]:

@@ -17,6 +17,10 @@ def freeze_shapes(graph: gs.Graph) -> None:
     runs = _trace(graph, tensors, known)
     for tensor in tensors:
         small, large = (run[f"{tensor.name}:shape"].tolist() for run in (runs[0], runs[-1]))
+        if len(small) != len(large):
+            raise TokenrtError(
+                f"{tensor.name} loses its batch axis at batch 1. Use flatten(1), not squeeze()."
+            )
         tensor.shape = [
             one if one == two else "batch" if one == 1 else f"{one}*batch"
             for one, two in zip(small, large, strict=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from calib.images import MOST, sample_images, sample_key
+from calib.images import MOST, content_key, sample_images, sample_key
 from calib.record import Calibration, read_calibration
 from pipeline.request import Request
 from pipeline.stages.cache import code_digest
@@ -11,6 +11,7 @@ from pipeline.stages.graphs import Graph, export_key
 from tokenrt.bundle import PRECISION, open_bundle
 from tokenrt.console import say, stage
 from tokenrt.data.datasets import Dataset, find_split, open_dataset
+from tokenrt.data.images import list_files
 from tokenrt.errors import TokenrtError
 from tokenrt.files import digest, file_digest
 from tokenrt.probe import probe_images
@@ -120,12 +121,12 @@ def _spare_images(request: Request, data: Dataset) -> Path | list[Path]:
 
 def _inputs_key(request: Request) -> str:
     calib, policy, data = request.options.calib, request.options.policy, request.data
-    files = sorted(path for path in data.rglob("*") if path.is_file()) if data else []
     return digest(
         export_key(request.source),
         code_digest("calibrate"),
+        request.precision,
         calib and sample_key(calib),
         policy and file_digest(policy),
-        [(path.relative_to(data or ""), file_digest(path)) for path in files],
+        data and [(path.relative_to(data), content_key(path)) for path in list_files(data)],
         request.max_drop,
     )

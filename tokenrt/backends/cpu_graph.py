@@ -14,6 +14,8 @@ from tokenrt.fused import inline, set_nodes
 # Ops whose outputs are copies of values that are rounded already.
 MOVES = {"Reshape", "Transpose", "Slice", "Split", "Concat", "Squeeze", "Unsqueeze", "Flatten"}
 MOVES |= {"Gather", "Expand", "MaxPool", "Relu", "Identity", "Shape"}
+NO_FLOAT_OUTPUT = {"Shape", "Size", "ArgMax", "ArgMin", "NonZero", "IsNaN", "IsInf", "Equal"}
+NO_FLOAT_OUTPUT |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
 
 def lower_for_cpu(model: onnx.ModelProto, exact_fp16: bool, saturating: bool) -> None:
@@ -47,9 +49,9 @@ def _widen_fp16(model: onnx.ModelProto, exact: bool) -> None:
             if target.i != TensorProto.FLOAT16:
                 continue
             target.i = TensorProto.FLOAT
-        elif node.op_type in ("Shape", "ArgMax") or not half.intersection(node.input):
+        elif node.op_type in NO_FLOAT_OUTPUT or not half.intersection(node.input):
             continue
-        half.update(node.output)
+        half.update(node.output if node.op_type == "Split" else node.output[:1])
         if exact and node.op_type not in MOVES:
             name = node.output[0]
             node.output[0] = f"{name}:unrounded"

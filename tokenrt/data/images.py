@@ -35,11 +35,15 @@ def is_image(path: Path) -> bool:
 
 
 def list_images(folder: Path) -> list[Path]:
-    """Every image below a folder, in natural order."""
+    return list(filter(is_image, list_files(folder)))
+
+
+def list_files(folder: Path) -> list[Path]:
+    """Every file below a folder, through links, in natural order."""
     found: list[Path] = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not is_stray(name)]
-        found += filter(is_image, (Path(parent, name) for name in names))
+        found += (Path(parent, name) for name in names if not is_stray(name))
     return sorted(found, key=natural_order)
 
 

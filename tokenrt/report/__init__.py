@@ -31,6 +31,11 @@ def make_report(
             first.manifest.labels,
         ):
             raise TokenrtError(f"{first.folder} and {other.folder} have different classes.")
+        if (other.manifest.mean, other.manifest.std) != (first.manifest.mean, first.manifest.std):
+            raise TokenrtError(
+                f"{first.folder} and {other.folder} have different MEAN or STD. "
+                "Make both with the same."
+            )
     if max_drop is not None and len(bundles) < 2:
         raise TokenrtError("MAX_DROP needs a second bundle, at fp32, to measure the drop from.")
     out = out or Path("reports", first.folder.name.removesuffix(f"-{first.manifest.precision}"))

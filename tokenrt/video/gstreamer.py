@@ -64,9 +64,10 @@ def is_live_pipeline(pipeline: str) -> bool:
 
 
 def with_sink(pipeline: str) -> str:
-    if "appsink" in pipeline:
-        return pipeline
-    return f"{pipeline} ! videoconvert ! {_to_opencv(None, is_live_pipeline(pipeline))}"
+    """Ours replaces the user's, to which OpenCV would also hand RGBA or NV12 as if it were BGR."""
+    sink = f"! videoconvert ! {_to_opencv(None, is_live_pipeline(pipeline))}"
+    replaced, found = re.subn(r"!\s*appsink(\s+[\w-]+=\S+)*", sink, pipeline, count=1)
+    return replaced if found else f"{pipeline} {sink}"
 
 
 def _to_opencv(resolution: Resolution | None, live: bool) -> str:

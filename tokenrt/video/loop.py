@@ -68,6 +68,7 @@ class _Loop:
         self.captured: Handoff[tuple[Frame, np.ndarray]] = Handoff(source.live)
         self.inferred: Handoff[tuple[Frame, Result]] = Handoff(source.live)
         self.drawn: Handoff[tuple[Frame, Result, np.ndarray]] = Handoff(False)
+        self.finished = False  # the source ran out, or gave all the frames asked for
         self.failures: list[BaseException] = []
         self.recent: deque[float] = deque(maxlen=30)
 
@@ -168,7 +169,9 @@ class _Loop:
                     for display in displays:
                         display.show(picture)
             accepted = self.drawn.put((frame, result, picture))
-            if not accepted or (on_result and on_result(frame, result) is False) or done == limit:
+            stopped = not accepted or (on_result and on_result(frame, result) is False)
+            self.finished = done == limit
+            if stopped or self.finished:
                 return
 
     def _results(self, window: Window | None) -> Iterator[tuple[Frame, Result]]:
@@ -177,6 +180,7 @@ class _Loop:
                 yield item
             if window and window.is_dismissed():
                 return
+        self.finished = True
 
     def _write(self) -> None:
         with ExitStack() as files:
@@ -192,6 +196,8 @@ class _Loop:
                 self.summary.drops = frame.index + 1 - self.summary.frames
             if self.failures:  # so that a part does not replace a whole earlier file
                 raise self.failures[0]
+            if sinks and not self.source.live and not self.finished:
+                self.outputs.keep_earlier_files()
 
     def _status(self, frame: Frame) -> str:
         self.recent.append(now := perf_counter())

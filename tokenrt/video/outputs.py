@@ -15,8 +15,6 @@ from tokenrt.video.recorder import CODECS, Recorder
 from tokenrt.video.sinks import ImageFile, ImageFolder, JsonLines
 from tokenrt.video.window import require_display
 
-MARKER = ".tokenrt-output"  # only folders that hold it are written over
-
 
 @dataclass(frozen=True)
 class Outputs:
@@ -40,7 +38,7 @@ class Outputs:
         if self.results and Path(self.results).is_dir():
             raise TokenrtError(f"RESULTS must be a file, and {self.results} is a folder.")
         if self.masks:
-            _check_folder(Path(self.masks), source)
+            _check_folder(Path(self.masks))
         if self.out:
             _check_out(Path(self.out), source, limit)
         if self.serve is not None:
@@ -48,17 +46,22 @@ class Outputs:
         if self.window:
             require_display()
 
+    def keep_earlier_files(self) -> None:
+        """For a run that was cut short, whose part must not replace a whole."""
+        for path in filter(None, (self.out, self.results)):
+            _set_aside(Path(path))
+
     def open_files(self, stack: ExitStack, source: Source) -> list[Sink]:
         sinks: list[Sink] = []
         if self.results:
             path = _destination(stack, Path(self.results), source)
             sinks.append(JsonLines(stack.enter_context(path.open("w"))))
         if self.masks:
-            sinks.append(ImageFolder(_marked(Path(self.masks)), masks=True))
+            sinks.append(ImageFolder(Path(self.masks), masks=True))
         if self.out:
             out = Path(self.out)
             if _is_folder(out):
-                sinks.append(ImageFolder(_marked(out), masks=False))
+                sinks.append(ImageFolder(out, masks=False))
             elif out.suffix.lower() in CODECS:
                 sinks.append(
                     stack.enter_context(closing(Recorder(_destination(stack, out, source), source)))
@@ -75,7 +78,7 @@ def _is_folder(out: Path) -> bool:
 def _check_out(out: Path, source: Source, limit: int | None) -> None:
     suffix = out.suffix.lower()
     if _is_folder(out):
-        _check_folder(out, source)
+        _check_folder(out)
     elif suffix in IMAGE_SUFFIXES - {".pgm"}:
         if 1 not in (source.count, limit):
             raise TokenrtError(f"{out} holds one frame. Give a video or a folder, or FRAMES=1.")
@@ -85,16 +88,11 @@ def _check_out(out: Path, source: Source, limit: int | None) -> None:
         )
 
 
-def _check_folder(folder: Path, source: Source) -> None:
-    is_ours = (folder / MARKER).exists() and not source.live  # a camera's frames do not come back
-    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not is_ours):
-        raise TokenrtError(f"{folder} holds files that would be overwritten. Give a new folder.")
-
-
-def _marked(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / MARKER).touch()
-    return folder
+def _check_folder(folder: Path) -> None:
+    if folder.is_file() or (folder.exists() and any(folder.iterdir())):
+        raise TokenrtError(
+            f"{folder} holds files that would be overwritten or mixed in. Give a new folder."
+        )
 
 
 def _destination(stack: ExitStack, path: Path, source: Source) -> Path:
@@ -104,8 +102,12 @@ def _destination(stack: ExitStack, path: Path, source: Source) -> Path:
     if not source.live:
         return stack.enter_context(replacing(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.exists():
+    _set_aside(path)
+    return path
+
+
+def _set_aside(path: Path) -> None:
+    if path.is_file():
         names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
         kept = path.rename(next(name for name in names if not name.exists()))
         say(f"The earlier {path} is kept as {kept}.")
-    return path

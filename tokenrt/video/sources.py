@@ -32,12 +32,10 @@ Connect = Callable[[], cv2.VideoCapture]
 
 
 def without_secrets(text: str) -> str:
-    text = re.sub(r"(?<=://).*@", "***@", text)
-    return re.sub(
-        r"(?i)((?:pass|pw|token|key|secret|auth|sig)[\w-]*\s*=\s*)(\"[^\"]*\"|[^&\s]*)",
-        r"\1***",
-        text,
-    )
+    """A password may be before the host, in the query under any name, or a property."""
+    text = re.sub(r"(://|^(?!\w+://)(?=[^\s/]+:)).*@", r"\1***@", text)
+    text = re.sub(r"(?<=\w)\?\S*=\S*", "?***", text)
+    return re.sub(r"(?i)((?:pas|pw|token|key|secret|auth)[\w-]*\s*=).*?(?= ! |$)", r"\1***", text)
 
 
 def open_source(
