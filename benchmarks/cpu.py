@@ -24,7 +24,10 @@ def tables() -> Iterator[Table]:
     for name in ("ceit_t", "vt_r18", "vt_fpn_r18"):
         network = default_network(name)
         session = plain_session(plain_export(network).SerializeToString())
-        models = [tokenrt.load(our_bundle(name, each).folder, "cpu") for each in ("fp32", "int8")]
+        models = [
+            tokenrt.load(our_bundle(name, each, plugins="off").folder, "cpu")
+            for each in ("fp32", "int8")
+        ]
         for size in FRAME_SIZES:
             frame = cv2.resize(probe_images((512, 512))[-1], size[::-1])
             runs = [

@@ -21,9 +21,9 @@ from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size, Task
 WORK = Path("engines", ".bench")
 
 
-def our_bundle(model: str, precision: str, batch: int = 1) -> Bundle:
-    options = EngineOptions(model, precision, batch=batch)  # type: ignore[arg-type]
-    return make_bundle(resolve(options, WORK / f"{model}-{precision}-{batch}"))
+def our_bundle(model: str, precision: str, batch: int = 1, plugins: str = "auto") -> Bundle:
+    options = EngineOptions(model, precision, batch=batch, plugins=plugins)  # type: ignore[arg-type]
+    return make_bundle(resolve(options, WORK / f"{model}-{precision}-{batch}-{plugins}"))
 
 
 def default_network(model: str) -> Network:

@@ -62,7 +62,7 @@ def write_clip(path: Path, size: tuple[int, int], count: int) -> Path:
 
 
 def tables() -> Iterator[Table]:
-    manifest = our_bundle("vt_fpn_r18", "int8").manifest
+    manifest = our_bundle("vt_fpn_r18", "int8", plugins="off").manifest
     coarse = np.random.default_rng(0).random((6, 8, len(manifest.labels)), np.float32)
     logits = np.ascontiguousarray(cv2.resize(coarse, manifest.size[::-1]).transpose(2, 0, 1))
     model, rows = Model(manifest, FixedAnswer(logits.argmax(0))), []

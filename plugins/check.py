@@ -17,7 +17,7 @@ def all_cases() -> list[Case]:
 
 
 def check_cases(
-    device: Device, cases: Sequence[Case], repeats: int = REPEATS
+    device: Device, cases: Sequence[Case], repeats: int = REPEATS, batches: Sequence[int] = BATCHES
 ) -> Iterator[tuple[str, str | None]]:
     """Each run's title, and what was wrong with it."""
     planned = [plugins.part(case.node.kind, "plan").plan(case.node, max(BATCHES)) for case in cases]
@@ -26,7 +26,7 @@ def check_cases(
     )
     for case, compilable in zip(cases, planned, strict=True):
         op = TorchOp(device, launcher, case.node, compilable.plan)
-        for batch in BATCHES:
+        for batch in batches:
             inputs = [each.to(device.torch_name) for each in case.inputs(batch)]
             for tactic in range(len(op.plan.tactics)):
                 output = op(inputs, tactic, poison=True)

@@ -20,6 +20,7 @@ from tokenrt.parallel import cores
 
 TRITON_TYPES = {"float32": "*fp32", "float16": "*fp16", "int8": "*i8"}
 TENSOR_MEMORY_COLUMNS = 512
+MOST_REGISTERS = 255
 
 
 def compile_kernels(
@@ -85,7 +86,12 @@ def _compile(kernel: Kernel, sm: int) -> tuple[Cubin, bytes]:
         {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in types},
     )
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
-    compiled = triton.compile(source, GPUTarget("cuda", sm, 32), options)
+    # ptxas may spill to keep occupancy up; told that it has every register, it does not.
+    for allowance in ({}, {"maxnreg": MOST_REGISTERS}):
+        compiled = triton.compile(source, GPUTarget("cuda", sm, 32), options | allowance)
+        usage = inspect_cubin(compiled.asm["cubin"], "-res-usage")
+        if "STACK:0 " in usage:
+            break
     image, facts = compiled.asm["cubin"], compiled.metadata
     too_large = (
         facts.shared > ARCHITECTURES[sm].shared_bytes
@@ -95,5 +101,5 @@ def _compile(kernel: Kernel, sm: int) -> tuple[Cubin, bytes]:
         raise TokenrtError(
             f"{kernel.function} needs more memory than SM {sm} has. Use PLUGINS=off."
         )
-    registers = int(re.findall(r"REG:(\d+)", inspect_cubin(image, "-res-usage"))[0])
+    registers = int(re.findall(r"REG:(\d+)", usage)[0])
     return Cubin(kernel.name, sm, facts.name, 32 * facts.num_warps, facts.shared, registers), image

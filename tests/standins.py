@@ -131,6 +131,7 @@ class TensorRT:
     NetworkDefinitionCreationFlag = Namespace(STRONGLY_TYPED=1)
     BuilderFlag = Namespace(TF32=7)
     ILogger = type("ILogger", (), {})
+    LayerInformationFormat = Namespace(ONELINE=0)
     PluginFieldCollection = list
     nptype = staticmethod(onnx.helper.tensor_dtype_to_np_dtype)
 
@@ -205,10 +206,14 @@ class Engine:
             len(self.tensors),
             list(self.tensors).__getitem__,
         )
+        self.num_layers = len(model.graph.node)
         self.constants = {each.name: each for each in model.graph.initializer}
 
     def create_execution_context(self):
         return self
+
+    def create_engine_inspector(self):
+        return Namespace(get_layer_information=lambda at, _: self.model.graph.node[at].name)
 
     def get_tensor_shape(self, name):
         return shape_of(self.tensors[name])

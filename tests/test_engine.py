@@ -90,8 +90,16 @@ def test_every_model_builds_at_every_precision(cli, name):
     }
     fused["vt"] = "1 Projector, 2 Tokenizer" if name == "vt_r18" else "2 Projector, 3 Tokenizer"
     for precision in ("fp32", "fp16", "int8"):
+        size = ["--size=256x320"] * ("fpn" in name)
         said = cli(
-            "engine", "--model", name, "--weights=random", "--target=orin", "--precision", precision
+            "engine",
+            "--model",
+            name,
+            "--weights=random",
+            "--target=orin",
+            "--precision",
+            precision,
+            *size,
         )
         assert f"Matched: {fused[MODELS[name].family]}." in said
         assert "RANDOM" in said and "rtx.plan" in said and "stays native" not in said

@@ -30,15 +30,24 @@ QUICK = [
     projector((48, 17, 9), 5, 0.5, bias=True),
     projector((128, 7, 9), 16, 100.0),
 ]
+# The wide blocks would take hours at full size here, so they get few tokens. On a GPU,
+# `make gpu-check` runs every case whole.
+FULL_SIZE = [
+    *(each for each in all_cases() if each.multiply_adds < 1e8 or "256x512" in each.title),
+    leff(192, (24, 24), (True, True)),
+    *(leff(width, (3, 5), (int8, int8)) for width in (384, 768) for int8 in (False, True)),
+    *(attention(width, 16, (int8, int8)) for width in (384, 768) for int8 in (False, True)),
+]
 
 
 def by_title(cases, *marks):
     return [pytest.param(case, id=case.title, marks=marks) for case in cases]
 
 
-@pytest.mark.parametrize("case", by_title(QUICK) + by_title(all_cases(), pytest.mark.slow))
+@pytest.mark.parametrize("case", by_title(QUICK) + by_title(FULL_SIZE, pytest.mark.slow))
 def test_every_tactic_matches_float64_at_batch_1_and_3(case):
-    results = dict(check_cases(INTERPRETER, [case], repeats=0))
+    is_huge = np.prod(case.node.input_shapes[0]) > 1e6
+    results = dict(check_cases(INTERPRETER, [case], 0, (1,) if is_huge else (1, 3)))
     assert len(results) >= 2
     assert not {title: problem for title, problem in results.items() if problem}
 

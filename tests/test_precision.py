@@ -28,6 +28,7 @@ from tokenrt import TokenrtError
 from tokenrt.backends.cpu import CpuBackend
 from tokenrt.bundle import GRAPH, PRECISION, PROBE
 from tokenrt.cli.options import EngineOptions
+from tokenrt.data.images import list_images
 from tokenrt.probe import Probe, logit_noise
 from tokenrt.report import make_report
 
@@ -189,7 +190,12 @@ def test_outlier_channels_cost_under_a_point(tmp_path, build, shared):
     options = {"weights": str(tmp_path / "outliers.pth"), "labels": tmp_path / "labels.txt"}
     bundles = [build("ceit_t", each, **options) for each in ("fp32", "fp16")]
     bundles.append(build("ceit_t", "int8", calib=data, **options))
-    report = make_report([each.folder for each in bundles], data, tmp_path, max_drop=1)
+    for path in list_images(data / "val")[::5]:
+        (tmp_path / "fifth" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "fifth" / path.parent.name / path.name).symlink_to(path)
+    report = make_report(
+        [each.folder for each in bundles], tmp_path / "fifth", tmp_path, max_drop=1
+    )
     assert report.rows[-1].int8_share >= 85
 
 

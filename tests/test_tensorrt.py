@@ -14,6 +14,9 @@ import standins
 from others import photos
 
 import tokenrt
+from benchmarks import engines
+from benchmarks.peers import our_bundle
+from pipeline import gpu_check
 from pipeline.stages.kernels import plan_nodes
 from tokenrt import TokenrtError, gpu, package
 from tokenrt.backends.cpu import CpuBackend
@@ -146,6 +149,33 @@ def test_a_server_gets_a_plan_without_plugins(board, tmp_path):
     plan = onnx.load(tmp_path / "models/bundle/1/model.plan", format="protobuf")
     assert plugin.NAME not in {node.op_type for node in plan.graph.node}
     assert 'platform: "tensorrt_plan"' in (tmp_path / "models/bundle/config.pbtxt").read_text()
+
+
+def test_gpu_check_reports_each_engine(board, capsys):
+    bundle, trt = board("ceit")
+    assert gpu_check._check_engine(bundle, trt.gpu, "off")
+    trt.cuda.refuse_launches = True
+    assert not gpu_check._check_engine(bundle, trt.gpu, "on")
+    said = capsys.readouterr().out
+    assert "0 reformats" in said and "FAIL" in said
+
+
+@pytest.mark.slow
+def test_the_engine_benchmarks_own_logic(board, monkeypatch, tmp_path):
+    def run_once(*actions, seconds):
+        results = [Latencies() for _ in actions]
+        for action, result in zip(actions, results, strict=True):
+            assert all(np.isfinite(each).all() for each in action().values())
+            result.add(0.001)
+        return results
+
+    board("ceit")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(engines, "find_spec", bool)
+    monkeypatch.setattr(engines, "measure", run_once)
+    monkeypatch.setattr(engines, "our_bundle", lambda *arguments: our_bundle(*arguments, "off"))
+    (table,) = engines.tables(["vt_r18"], [2])
+    assert [row["against the faster peer"] for row in table.rows] == [1] * 4
 
 
 def test_an_unusable_gpu_is_an_error_unless_the_cpu_is_asked_for(tiny, tmp_path, monkeypatch):
