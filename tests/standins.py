@@ -14,6 +14,7 @@ import onnx
 from hybrid import run_hybrid
 from interpreter import InterpretedLauncher
 
+from tokenrt.backends.cpu import open_session
 from tokenrt.kernels.plan import Launch
 from tokenrt.trt import plugin
 
@@ -192,6 +193,10 @@ class TensorRT:
         )
 
 
+def is_plugin(node):
+    return node.op_type == plugin.NAME
+
+
 def shape_of(value):
     return [axis.dim_value or -1 for axis in value.type.tensor_type.shape.dim]
 
@@ -236,9 +241,12 @@ class Engine:
 
         def work():
             self.kinds = set()
-            outputs = run_hybrid(
-                self.model, images, lambda node: node.op_type == plugin.NAME, self.run_plugin
-            )
+            if any(map(is_plugin, self.model.graph.node)):
+                outputs = run_hybrid(self.model, images, is_plugin, self.run_plugin)
+            else:  # also other tools' graphs, which our CPU backend does not take
+                names = [each.name for each in self.model.graph.output]
+                session = open_session(self.model, optimise=False, threads=1)
+                outputs = dict(zip(names, session.run(names, {"images": images}), strict=True))
             self.trt.spoil(self.kinds, outputs)
             for name, value in outputs.items():
                 view(

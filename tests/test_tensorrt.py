@@ -13,6 +13,7 @@ import pytest
 import standins
 from others import photos
 
+import pipeline.engine
 import tokenrt
 from benchmarks import engines
 from benchmarks.peers import our_bundle
@@ -48,7 +49,7 @@ def board(tiny, tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "tensorrt", trt)
         monkeypatch.setattr(engine, "_primary_context", lambda: context)
         monkeypatch.setattr(plans, "best_backend", lambda sm: "tensorrt")
-        for module in (plans, candidate):
+        for module in (plans, candidate, pipeline.engine):
             monkeypatch.setattr(module, "find_gpu", lambda: trt.gpu)
         monkeypatch.setattr(candidate, "measure", lambda action: [Latencies()])
         decode = Probe.decode
