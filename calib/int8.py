@@ -1,6 +1,6 @@
 """Puts Q/DQ nodes around the chosen layers.
 
-Scales are FP32, the one type that every TensorRT builds on every GPU. Residual streams of
+Scales are FP32, since FP16 scales have failed to build on Orin. Residual streams of
 transformers, LayerNorm and softmax are never quantised.
 """
 

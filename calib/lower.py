@@ -1,6 +1,6 @@
 """The rewritten FP32 graph at a given precision."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx
 
@@ -36,10 +36,6 @@ def lower(rewritten: bytes, precision: bundle.Precision, calibration: Calibratio
         opened.groups.clear()
     else:
         unfused = _unfuse_overflowing(opened, wide)
-        layers = {
-            name: replace(each, in_fused_op=group_of(each.node) in opened.groups)
-            for name, each in layers.items()
-        }
         fp32_nodes = {id(node) for node in opened.graph.nodes if layer_of(node) in wide}
         fp32_nodes |= quantise(opened.graph, layers, calibration.choosing(choices))
         convert_to_fp16(opened, fp32_nodes)

@@ -1,7 +1,7 @@
 """Fused ops. Each folder here is one, and is found by being here.
 
 A folder's `__init__` names its KIND and the roles that its kernels hold in FP32 (WIDE). It has
-`pattern.find`, `definition`, `kernels`, `plan.plan`, and `reference` with its example cases.
+`pattern.match`, `kernels`, `plan.plan`, and `reference` with its example cases.
 """
 
 import importlib

@@ -9,7 +9,7 @@ import triton.language as tl
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
-    """The exact GELU to 3e-5, as x * sigmoid(odd polynomial): a third of erf's instructions."""
+    """The exact GELU to 3e-5, as x * sigmoid(odd polynomial), which needs no erf."""
     square = tl.minimum(x * x, 49.0)
     exponent = x * (-2.3011213 + square * (-0.10677573 + square * 0.0010142631))
     return tl.fdiv(x, 1 + tl.exp2(exponent))

@@ -30,7 +30,7 @@ def compile_kernels(
     jobs = [(kernel, sm) for kernel in kernels for sm in sms]
     if not jobs:
         return
-    workers = min(cores(), len(jobs), 16)
+    workers = min(cores(), len(jobs))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
     try:
         yield from pool.map(_compile, *zip(*jobs, strict=True))

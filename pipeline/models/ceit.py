@@ -105,7 +105,7 @@ class LayerwiseClassAttention(nn.Module):
 class CeiT(nn.Module):
     def __init__(self, width: int, classes: int, size: Size) -> None:
         super().__init__()
-        self.grid = grid = (size[0] // PATCH, size[1] // PATCH)
+        grid = (size[0] // PATCH, size[1] // PATCH)
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + grid[0] * grid[1], width))
         self.pos_layer_embed = nn.Parameter(torch.zeros(1, DEPTH, width))

@@ -32,7 +32,7 @@ def export_network(network: Network) -> onnx.ModelProto:
 
 
 def plain_export(network: Network) -> onnx.ModelProto:
-    """As anyone would export it. The tracing exporter takes a tenth of the other's time."""
+    """As anyone would export it. Stored ranges use the tracing exporter's node names."""
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(

@@ -48,10 +48,6 @@ class LaunchPlan:
         """Kernels are named by content, so plans of different bundles cannot be confused."""
         return zlib.crc32(repr(self).encode()) >> 1
 
-    @property
-    def kernels(self) -> set[str]:
-        return {launch.kernel for tactic in self.tactics for launch in tactic}
-
 
 @dataclass(frozen=True)
 class Cubin:
