@@ -51,6 +51,11 @@ def logit_noise(logits: np.ndarray, expected: np.ndarray) -> float:
     return float(np.sqrt(np.square(logit_errors(logits, expected)).mean()))
 
 
+def probe_error(logits: np.ndarray, expected: np.ndarray) -> float:
+    """What a tolerance bounds: the noise over all images, or the worst one's less its slack."""
+    return max(logit_noise(logits, expected), logit_errors(logits, expected).max() / IMAGE_SLACK)
+
+
 def logits_of(run: Run, images: np.ndarray) -> np.ndarray:
     return np.concatenate(list(in_parallel(lambda image: run(image[None])["logits"], images)))
 
@@ -81,8 +86,7 @@ class Probe:
             expected = self.logits[order.ravel()]
             if not np.isfinite(logits).all():
                 return f"its logits are not finite at batch {batch}"
-            worst = logit_errors(logits, expected).max()
-            noise = max(logit_noise(logits, expected), worst / IMAGE_SLACK)
+            noise = probe_error(logits, expected)
             if noise > self.tolerance:
                 allowed = f"{self.tolerance:.2%} is allowed"
                 return f"its logits are {noise:.2%} off at batch {batch}, and {allowed}"
