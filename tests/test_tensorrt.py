@@ -147,6 +147,8 @@ def test_a_false_from_tensorrt_is_an_error(board):
 def test_a_server_gets_a_plan_without_plugins(board, tmp_path):
     bundle, _ = board("ceit")
     package.write_repository(bundle, tmp_path / "models", "auto")
+    written = {each.name for each in (tmp_path / "models/bundle").iterdir()}
+    assert written == {"1", "config.pbtxt", "labels.txt"}
     plan = onnx.load(tmp_path / "models/bundle/1/model.plan", format="protobuf")
     assert plugin.NAME not in {node.op_type for node in plan.graph.node}
     assert 'platform: "tensorrt_plan"' in (tmp_path / "models/bundle/config.pbtxt").read_text()

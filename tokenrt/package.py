@@ -40,7 +40,7 @@ def write_repository(bundle: Bundle, repository: Path, backend: str) -> None:
     with tempfile.TemporaryDirectory(dir=repository, prefix=".partial-") as scratch:
         model = Path(scratch, name)
         if with_plan:  # built in a copy, so that the bundle keeps its own fastest plan
-            copy = shutil.copytree(bundle.folder, Path(scratch, "bundle"))
+            copy = shutil.copytree(bundle.folder, Path(scratch, "a copy"))  # no model has this name
             plan = ensure_plan(open_bundle(copy), "tensorrt", usable_gpu(), "off")[0]
             write_whole(model / "1" / "model.plan", plan.read_bytes())
         else:
