@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from tokenrt.backends import open_backend
+from tokenrt.backends.tensorrt import TensorRtBackend
 from tokenrt.benchmarks.peers import WORK, default_network, normalised, our_bundle, stock_int8
 from tokenrt.console import say
 from tokenrt.errors import TokenrtError
@@ -19,8 +20,7 @@ from tokenrt.probe import probe_images
 from tokenrt.streams import cuda_context
 from tokenrt.tables import NOT_MEASURED, Table
 from tokenrt.timing import measure
-from tokenrt.trt.builder import build_plan
-from tokenrt.trt.engine import Engine
+from tokenrt.trt.builder import build_engine
 from tokenrt.trt.library import open_library
 
 TITLE = "TensorRT engines"
@@ -79,14 +79,14 @@ def peer_graphs(name: str) -> dict[str, onnx.ModelProto]:
         )
     except TokenrtError as error:
         say(str(error))
-    for graph in graphs.values():  # Engine binds its input by this name
+    for graph in graphs.values():  # TensorRtBackend binds its input by this name
         graph.graph.input[0].name = "images"
         for node in graph.graph.node:
             node.input[:] = ["images" if each == "normalised" else each for each in node.input]
     return graphs
 
 
-def _engine(graph: onnx.ModelProto, batch: int) -> Engine:
+def _engine(graph: onnx.ModelProto, batch: int) -> TensorRtBackend:
     library = open_library("tensorrt")
     with cuda_context():
-        return Engine(library, build_plan(library, graph, batch), batch, library.name)
+        return TensorRtBackend(library, build_engine(library, graph, batch), batch, library.name)

@@ -23,7 +23,7 @@ from tokenrt.kernels.plan import Choice
 from tokenrt.kernels.resident import Chain
 from tokenrt.plugins.torch_ops import open_gpu
 from tokenrt.probe import IMAGE_SLACK, Probe
-from tokenrt.race.plans import ensure_plan
+from tokenrt.race.engines import ensure_engine
 from tokenrt.race.tuning import fastest_choices
 from tokenrt.streams import cuda_context, microseconds
 from tokenrt.tables import NOT_MEASURED, Table
@@ -110,7 +110,7 @@ def _tuned(bundle: Bundle, gpu: Gpu, confined: bool, stream: int) -> tuple[Chain
         chain = orin_chain(bundle, gpu.sm, images, stream)
         choices = fastest_choices(chain, 2 * probe.tolerance)
     else:
-        choices = ensure_plan(bundle, "cuda", gpu).record.chosen.choices[whole.plan]
+        choices = ensure_engine(bundle, "cuda", gpu).record.chosen.choices[whole.plan]
         launcher, constants = load_kernels(bundle, gpu.sm), read_constants(bundle)[whole]
         chain = Chain(bundle.compiled.plan(whole), launcher, constants, [images], stream)
     errors = chain.run(choices)[0].reshape(len(images), -1) - probe.logits[0].ravel()

@@ -15,11 +15,11 @@ from tokenrt.calib.cost import Costs
 from tokenrt.calib.layers import open_with_layers
 from tokenrt.calib.observe import observe
 from tokenrt.calib.record import Calibration, Choice, Ranges, Variant
-from tokenrt.cli.options import EngineOptions
+from tokenrt.cli.options import BuildOptions
 from tokenrt.errors import TokenrtError
 from tokenrt.files import write_whole
+from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.catalogue import MODELS
-from tokenrt.pipeline.engine import make_bundle
 from tokenrt.pipeline.models.network import Network
 from tokenrt.pipeline.models.weights import load_network
 from tokenrt.pipeline.request import Request, resolve
@@ -39,7 +39,7 @@ def our_bundle(
     work: Path = WORK,
 ) -> Bundle:
     """With the demo weights, or else with random ones."""
-    options = EngineOptions(model, precision, batch=batch, plugins=plugins, target=target)  # type: ignore[arg-type]
+    options = BuildOptions(model, precision, batch=batch, plugins=plugins, target=target)  # type: ignore[arg-type]
     folder = work / f"{model}-{precision}-{batch}-{plugins}-{target or 'all'}"
     if not MODELS[model].demo_weights:
         options = replace(options, weights="random")
@@ -63,7 +63,7 @@ def _timing_policy(request: Request) -> Path:
 
 
 def default_network(model: str) -> Network:
-    source = resolve(EngineOptions(model)).source
+    source = resolve(BuildOptions(model)).source
     assert source.spec and source.path
     return load_network(source.spec, source.path)
 

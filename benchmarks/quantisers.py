@@ -18,13 +18,13 @@ from tokenrt.benchmarks.peers import (
     usual_mask,
 )
 from tokenrt.calib.images import sample_images
-from tokenrt.cli.options import EngineOptions
+from tokenrt.cli.options import BuildOptions
 from tokenrt.console import progress, say
 from tokenrt.data import metrics
 from tokenrt.errors import TokenrtError
 from tokenrt.files import write_whole
 from tokenrt.model import Model
-from tokenrt.pipeline.engine import make_bundle
+from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.request import resolve
 from tokenrt.pipeline.stages.export import plain_export
 from tokenrt.preprocess import DEFAULT_RESIZE
@@ -37,10 +37,10 @@ def compare(name: str, calib: Path, data: Path, most: int | None = None) -> Tabl
     task, size = network.spec.task, network.size
     write_whole(plain, plain_export(network).SerializeToString())
     sample = sample_images(calib, DEFAULT_RESIZE[task], size)
-    request = resolve(EngineOptions(name, "int8", plugins="off"), WORK / f"{name}-compared")
+    request = resolve(BuildOptions(name, "int8", plugins="off"), WORK / f"{name}-compared")
     stored = request.source.stored_ranges()
     if not stored or stored.images != sample.fingerprints:
-        request = resolve(EngineOptions(name, "int8", plugins="off", calib=calib), request.folder)
+        request = resolve(BuildOptions(name, "int8", plugins="off", calib=calib), request.folder)
     bundle = make_bundle(request)
     ours = Model(bundle.manifest, open_backend(bundle, "cpu", exact_fp16=True))
     sessions = {"FP32": plain_session(plain)}

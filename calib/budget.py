@@ -1,4 +1,4 @@
-"""Returns the cheapest layers to FP16 that keep a task's score within a budget."""
+"""Finds the cheapest FP16 fallback that keeps a task's score within a budget."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -10,7 +10,7 @@ from tokenrt.bundle import Precision
 from tokenrt.calib.cost import Costs
 from tokenrt.calib.layers import open_with_layers
 from tokenrt.calib.lower import lower
-from tokenrt.calib.policy import by_harm, fewest, int8_share, returned
+from tokenrt.calib.policy import by_harm, fewest, int8_share, with_fp16_fallback
 from tokenrt.calib.record import Calibration
 from tokenrt.console import progress, say
 from tokenrt.data import metrics
@@ -41,15 +41,15 @@ def search(
     opened, layers = open_with_layers(rewritten)
     order = by_harm(ranked, Costs(opened, layers))
     int8 = {name: replace(ranked.choices[name], precision="int8") for name in order}
-    ranked = ranked.choosing(ranked.choices | int8)  # stored choices have returned some already
+    ranked = ranked.choosing(ranked.choices | int8)  # stored choices already have a fallback
     parts = _parts(data, size, ranked.images)
     scored: dict[tuple[int | None, int], np.ndarray] = {}
 
     def counts(count: int | None, part: int) -> np.ndarray:
-        """With this many layers returned; None is FP32."""
+        """With this many layers in FP16; None is FP32."""
         if (count, part) not in scored:
             precision: Precision = "fp32" if count is None else "int8"
-            choice = ranked.choosing(returned(ranked.choices, order[:count]))
+            choice = ranked.choosing(with_fp16_fallback(ranked.choices, order[:count]))
             backend = CpuBackend(lower(rewritten, precision, choice).model, exact_fp16=True)
             scored[count, part] = _counts(backend, parts[part], task, resize, size)
         return scored[count, part]
@@ -60,7 +60,7 @@ def search(
 
     def holds(count: int, on: range) -> bool:
         found = drop(count, on)[0]
-        share = int8_share(returned(ranked.choices, order[:count]), layers)
+        share = int8_share(with_fp16_fallback(ranked.choices, order[:count]), layers)
         say(f"  {share:.0%} in INT8: a drop of {found:.2f}")
         return found <= budget * 2 / 3  # a margin, since the search favours lucky results
 
@@ -88,7 +88,10 @@ def search(
     if high > budget:
         verdict += " They are too few to rule out a larger drop."
     return replace(
-        ranked, choices=returned(ranked.choices, order[:count]), custom=True, verdict=verdict
+        ranked,
+        choices=with_fp16_fallback(ranked.choices, order[:count]),
+        custom=True,
+        verdict=verdict,
     )
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from tokenrt.calib.layers import Layer, find_skips, reads_int8_maps
-from tokenrt.plugins.graphs import lengths, producer, sole_reader
-from tokenrt.plugins.groups import OpenGraph, group_of, layer_of
+from tokenrt.calib.layers import GraphLayer, find_skips, reads_int8_maps
+from tokenrt.graphs.groups import OpenGraph, group_of, layer_of
+from tokenrt.graphs.nodes import lengths, producer, sole_reader
 
 MULTIPLY_ADDS_PER_BYTE = 200  # in INT8; FP16 does half as many
 LAUNCH = 300_000
@@ -46,7 +46,7 @@ class Handover:
 
 
 class Costs:
-    def __init__(self, opened: OpenGraph, layers: dict[str, Layer]) -> None:
+    def __init__(self, opened: OpenGraph, layers: dict[str, GraphLayer]) -> None:
         self.layers, self.handovers = layers, _handovers(opened, layers)
         self.stacked = {name for name, layer in layers.items() if _is_stacked(opened, layer)}
 
@@ -76,7 +76,7 @@ class Costs:
         return int8
 
 
-def _is_stacked(opened: OpenGraph, layer: Layer) -> bool:
+def _is_stacked(opened: OpenGraph, layer: GraphLayer) -> bool:
     """The linear layers beside tokenizers and projectors become one product, if all are FP16."""
     if layer.is_convolution or layer.in_fused_op:
         return False
@@ -85,7 +85,7 @@ def _is_stacked(opened: OpenGraph, layer: Layer) -> bool:
     return any(reads_int8_maps(opened, node) for node in (*x.inputs, *biased.outputs))
 
 
-def _handovers(opened: OpenGraph, layers: dict[str, Layer]) -> list[Handover]:
+def _handovers(opened: OpenGraph, layers: dict[str, GraphLayer]) -> list[Handover]:
     skips = find_skips(opened.graph, layers)
     convolutions = {
         name: layer.node

@@ -7,8 +7,9 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from tokenrt import plugins
-from tokenrt.plugins.graphs import LAYOUT_OPS, add_node, infer_shapes, is_constant, prune
-from tokenrt.plugins.groups import OpenGraph, add_beside, group_of, prefix_of, role_of
+from tokenrt.graphs.groups import OpenGraph, add_beside, group_of, prefix_of, role_of
+from tokenrt.graphs.nodes import LAYOUT_OPS, add_node, is_constant, prune
+from tokenrt.graphs.protos import infer_shapes
 
 # These keep an FP32 input FP32. After an INT8 product they fuse into it, and a Cast would not.
 FOLLOWERS = {"Add", "Sub", "Mul", "Relu", "MaxPool"}
@@ -29,11 +30,11 @@ def convert_to_fp16(opened: OpenGraph, fp32_nodes: Collection[int]) -> None:
 class _Typing:
     def __init__(self, opened: OpenGraph, fp32_nodes: Collection[int]) -> None:
         self.graph, self.groups = opened.graph, opened.groups
-        self.wide = set(fp32_nodes) | {
+        self.keep_fp32 = set(fp32_nodes) | {
             id(node)
             for node in self.graph.nodes
             if (group := self.groups.get(group_of(node)))
-            and role_of(node) in plugins.kinds()[group.kind].WIDE
+            and role_of(node) in plugins.fp32_roles(group.kind)
         }
         self.casts: dict[tuple[str, str], gs.Variable] = {}
 
@@ -59,7 +60,7 @@ class _Typing:
             ]
 
     def _type_of(self, node: gs.Node, inputs: list[gs.Tensor]) -> type:
-        if id(node) in self.wide or node.op in FP32_ONLY:
+        if id(node) in self.keep_fp32 or node.op in FP32_ONLY:
             return np.float32
         variables = [each for each in inputs if not is_constant(each)]
         is_fp32 = variables and all(each.dtype == np.float32 for each in variables)
@@ -73,7 +74,7 @@ class _Typing:
         readers = [each for output in node.outputs for each in output.outputs]
         return node.op in LAYOUT_OPS and all(
             group_of(each) == group_of(node)
-            and (id(each) in self.wide or self._only_moves_to_fp32(each))
+            and (id(each) in self.keep_fp32 or self._only_moves_to_fp32(each))
             for each in readers
         )
 

@@ -7,10 +7,10 @@ transformers, LayerNorm and softmax are never quantised.
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from tokenrt.calib.layers import Layer, find_skips, reads_int8_maps
+from tokenrt.calib.layers import GraphLayer, find_skips, reads_int8_maps
 from tokenrt.calib.record import Calibration, Choice, Ranges
-from tokenrt.plugins.graphs import constant_operand, producer, sole_reader
-from tokenrt.plugins.groups import OpenGraph, add_beside, group_of, prefix_of
+from tokenrt.graphs.groups import OpenGraph, add_beside, group_of, prefix_of
+from tokenrt.graphs.nodes import constant_operand, producer, sole_reader
 
 SMALLEST_SCALE = 1e-4  # normal in FP16 too
 
@@ -35,7 +35,9 @@ def quantise_weight(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return steps.clip(-127, 127).astype(np.int8), scales
 
 
-def quantise(opened: OpenGraph, layers: dict[str, Layer], calibration: Calibration) -> set[int]:
+def quantise(
+    opened: OpenGraph, layers: dict[str, GraphLayer], calibration: Calibration
+) -> set[int]:
     """Returns the ids of the nodes that must be typed FP32, as the scales are."""
     graph = opened.graph
     chosen = {name: each for name, each in calibration.choices.items() if each.precision == "int8"}
@@ -82,7 +84,7 @@ def _leave_only_int8(opened: OpenGraph, rounded: gs.Variable) -> None:
 
 
 def _quantise_weights(
-    graph: gs.Graph, layer: Layer, ranges: Ranges, gain: np.ndarray, shift: np.ndarray
+    graph: gs.Graph, layer: GraphLayer, ranges: Ranges, gain: np.ndarray, shift: np.ndarray
 ) -> set[int]:
     node, weight = layer.node, layer.weight
     steps, scales = quantise_weight(weight / gain[:, None])
@@ -98,7 +100,7 @@ def _quantise_weights(
 
 
 def _smooth(
-    graph: gs.Graph, layer: Layer, choice: Choice, ranges: Ranges
+    graph: gs.Graph, layer: GraphLayer, choice: Choice, ranges: Ranges
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Make the layer's input `x * gain + shift`. Returns its scale, that gain and that shift."""
     node, variant = layer.node, ranges.variants[choice.smoothing]
@@ -130,7 +132,7 @@ def _round_trip(graph: gs.Graph, node: gs.Node, x: gs.Tensor, scale: np.ndarray)
     return add_beside(graph, node, "DequantizeLinear", "dq", steps, *constants)
 
 
-def _add_to_bias(graph: gs.Graph, layer: Layer, amount: np.ndarray) -> gs.Node:
+def _add_to_bias(graph: gs.Graph, layer: GraphLayer, amount: np.ndarray) -> gs.Node:
     """Returns the node that holds the bias."""
     node, y = layer.node, layer.node.outputs[0]
     if layer.is_convolution:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from tokenrt.plugins.graphs import is_constant, lengths, producer, sole_reader
-from tokenrt.plugins.groups import OpenGraph, group_of, layer_of, open_graph
+from tokenrt.graphs.groups import OpenGraph, group_of, layer_of, open_graph
+from tokenrt.graphs.nodes import is_constant, lengths, producer, sole_reader
 
 
 @dataclass(frozen=True)
-class Layer:
+class GraphLayer:
     name: str
     node: gs.Node
     multiply_adds: int
@@ -68,7 +68,7 @@ class Skip:
         return f"{self.convolution}+skip"
 
 
-def open_with_layers(content: bytes) -> tuple[OpenGraph, dict[str, Layer]]:
+def open_with_layers(content: bytes) -> tuple[OpenGraph, dict[str, GraphLayer]]:
     opened = open_graph(content)
     layers = {}
     for node in opened.graph.nodes:
@@ -77,7 +77,7 @@ def open_with_layers(content: bytes) -> tuple[OpenGraph, dict[str, Layer]]:
             each_output = np.prod(shape[1:]) if node.op == "Conv" else shape[-2:][0]
             work = int(each_output * np.prod(lengths(node.outputs[0])))
             name = layer_of(node)
-            layers[name] = Layer(name, node, work, group_of(node) in opened.groups)
+            layers[name] = GraphLayer(name, node, work, group_of(node) in opened.groups)
     return opened, layers
 
 
@@ -87,7 +87,7 @@ def reads_int8_maps(opened: OpenGraph, node: gs.Node) -> bool:
     return group is not None and group.kind in ("Tokenizer", "Projector")
 
 
-def find_skips(graph: gs.Graph, layers: dict[str, Layer]) -> list[Skip]:
+def find_skips(graph: gs.Graph, layers: dict[str, GraphLayer]) -> list[Skip]:
     skips = []
     for node in graph.nodes:
         if node.op != "Add" or group_of(node) or any(map(is_constant, node.inputs)):

@@ -7,18 +7,19 @@ import onnx
 from tokenrt import bundle, plugins
 from tokenrt.calib.fp16 import convert_to_fp16
 from tokenrt.calib.int8 import quantise
-from tokenrt.calib.layers import Layer, open_with_layers
+from tokenrt.calib.layers import GraphLayer, open_with_layers
 from tokenrt.calib.record import Calibration, Choices
 from tokenrt.errors import TokenrtError
-from tokenrt.fused import WIDE
-from tokenrt.plugins.graphs import prune, to_model
-from tokenrt.plugins.groups import OpenGraph, close_graph, group_of, layer_of, role_of
+from tokenrt.fused import KEEPS_FP32
+from tokenrt.graphs.groups import OpenGraph, close_graph, group_of, layer_of, role_of
+from tokenrt.graphs.nodes import prune
+from tokenrt.graphs.protos import to_model
 
 
 @dataclass(frozen=True)
 class Lowered:
     model: onnx.ModelProto
-    layers: list[bundle.Layer]
+    layers: list[bundle.LayerSummary]
     unfused: list[str]
 
 
@@ -26,30 +27,36 @@ def lower(rewritten: bytes, precision: bundle.Precision, calibration: Calibratio
     opened, layers = open_with_layers(rewritten)
     choices = _checked_choices(layers, calibration, precision)
     int8 = {name for name, choice in choices.items() if choice.precision == "int8"}
-    asked_wide = {name for name in choices if choices[name].precision == "fp32"}
-    wide = asked_wide | _wide_nodes(opened, set(calibration.wide))
+    asked_fp32 = {name for name in choices if choices[name].precision == "fp32"}
+    keep_fp32 = asked_fp32 | _fp32_names(opened, set(calibration.keep_fp32))
     types: dict[str, bundle.Precision] = {
-        name: "int8" if name in int8 else "fp32" if precision == "fp32" or name in wide else "fp16"
+        name: "int8"
+        if name in int8
+        else "fp32"
+        if precision == "fp32" or name in keep_fp32
+        else "fp16"
         for name in layers
     }
     unfused: list[str] = []
     if precision == "fp32":
         opened.groups.clear()
     else:
-        unfused = _unfuse_overflowing(opened, wide, asked_wide)
-        fp32_nodes = {id(node) for node in opened.graph.nodes if layer_of(node) in wide}
+        unfused = _unfuse_overflowing(opened, keep_fp32, asked_fp32)
+        fp32_nodes = {id(node) for node in opened.graph.nodes if layer_of(node) in keep_fp32}
         fp32_nodes |= quantise(opened, layers, calibration.choosing(choices))
         convert_to_fp16(opened, fp32_nodes)
     summary = [
-        bundle.Layer(name, types[name], each.multiply_adds, calibration.sensitivity.get(name))
+        bundle.LayerSummary(
+            name, types[name], each.multiply_adds, calibration.sensitivity.get(name)
+        )
         for name, each in layers.items()
     ]
     model = close_graph(opened)
     if any(
-        layer_of(node) in wide and group_of(node) not in opened.groups
+        layer_of(node) in keep_fp32 and group_of(node) not in opened.groups
         for node in opened.graph.nodes
     ):
-        model.metadata_props.add(key=WIDE)
+        model.metadata_props.add(key=KEEPS_FP32)
     return Lowered(model, summary, unfused)
 
 
@@ -61,7 +68,9 @@ def quantised_only(rewritten: bytes, calibration: Calibration) -> onnx.ModelProt
     return to_model(opened.graph.nodes, opened.graph.inputs, opened.graph.outputs)
 
 
-def _checked_choices(layers: dict[str, Layer], calibration: Calibration, precision: str) -> Choices:
+def _checked_choices(
+    layers: dict[str, GraphLayer], calibration: Calibration, precision: str
+) -> Choices:
     if precision != "int8":
         return {}
     for name, choice in calibration.choices.items():
@@ -75,27 +84,26 @@ def _checked_choices(layers: dict[str, Layer], calibration: Calibration, precisi
     return calibration.choices
 
 
-def _wide_nodes(opened: OpenGraph, wide: set[str]) -> set[str]:
-    """Stored ranges may name a node that a fused op has since taken in. Then all of it is wide."""
-    gone = wide - set(map(layer_of, opened.graph.nodes))
+def _fp32_names(opened: OpenGraph, keep_fp32: set[str]) -> set[str]:
+    """Stored ranges may name a node that a fused op has since taken in. Then all of it is FP32."""
+    gone = keep_fp32 - set(map(layer_of, opened.graph.nodes))
     groups = {name for name, group in opened.groups.items() if gone.intersection(group.replaces)}
-    return wide | {layer_of(node) for node in opened.graph.nodes if group_of(node) in groups}
+    return keep_fp32 | {layer_of(node) for node in opened.graph.nodes if group_of(node) in groups}
 
 
-def _unfuse_overflowing(opened: OpenGraph, wide: set[str], asked_wide: set[str]) -> list[str]:
+def _unfuse_overflowing(opened: OpenGraph, keep_fp32: set[str], asked_fp32: set[str]) -> list[str]:
     """A fused op stores FP16, so one whose stored values overflow goes back to standard nodes."""
     unfused = []
     for name, group in list(opened.groups.items()):
         members = [node for node in opened.graph.nodes if group_of(node) == name]
-        op = plugins.kinds()[group.kind]
-        held_wide = op.WIDE
-        if not asked_wide.intersection(map(layer_of, members)):
-            held_wide |= getattr(op, "RESCALED", frozenset())
-        # A wide node beside it means that an input or the output overflows.
+        held_in_fp32 = plugins.fp32_roles(group.kind)
+        if not asked_fp32.intersection(map(layer_of, members)):
+            held_in_fp32 |= getattr(plugins.kinds()[group.kind], "RESCALED", frozenset())
+        # An FP32 node beside it means that an input or the output overflows.
         neighbours = [*members[-1].outputs[0].outputs, *(n for x in group.inputs for n in x.inputs)]
-        stored = [node for node in members if role_of(node) not in held_wide]
-        touching = any(layer_of(node) in wide for node in members)
-        if touching and any(layer_of(node) in wide for node in (*stored, *neighbours)):
+        stored = [node for node in members if role_of(node) not in held_in_fp32]
+        touching = any(layer_of(node) in keep_fp32 for node in members)
+        if touching and any(layer_of(node) in keep_fp32 for node in (*stored, *neighbours)):
             del opened.groups[name]
             unfused.append(name)
     return unfused

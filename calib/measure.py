@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tokenrt.calib.int8 import input_scale, quantise_weight
-from tokenrt.calib.layers import Layer, open_with_layers
+from tokenrt.calib.layers import GraphLayer, open_with_layers
 from tokenrt.calib.observe import Observed, observe
 from tokenrt.calib.record import SMOOTHINGS, Method, Ranges, Smoothing, Variant
 from tokenrt.console import progress
@@ -30,7 +30,7 @@ def measure_ranges(rewritten: bytes, images: np.ndarray) -> dict[str, Ranges]:
     }
 
 
-def _ranges(site: Observed, layer: Layer | None) -> Ranges:
+def _ranges(site: Observed, layer: GraphLayer | None) -> Ranges:
     low, high, rows = np.min(site.lows, 0), np.max(site.highs, 0), np.concatenate(site.rows)
     if layer is None:
         return Ranges([], [], {"none": Variant(_amax_by_method(rows, np.maximum(high, -low)), {})})

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from tokenrt.backends.cpu import open_session
-from tokenrt.calib.layers import Layer, find_skips
+from tokenrt.calib.layers import GraphLayer, find_skips
 from tokenrt.console import progress
-from tokenrt.plugins.graphs import to_model
+from tokenrt.graphs.protos import to_model
 
 SAMPLE_VALUES = 600_000  # kept for each layer, however many images there are
 
@@ -35,7 +35,9 @@ class Observed:
         self.rows.append(values[picks])
 
 
-def observe(graph: gs.Graph, layers: dict[str, Layer], images: np.ndarray) -> dict[str, Observed]:
+def observe(
+    graph: gs.Graph, layers: dict[str, GraphLayer], images: np.ndarray
+) -> dict[str, Observed]:
     sites = {
         name: Observed(layer.node.inputs[0], 1 if layer.is_convolution else -1)
         for name, layer in layers.items()

@@ -7,8 +7,9 @@ from onnx import helper
 
 from tokenrt.backends.cpu import open_session
 from tokenrt.errors import TokenrtError
-from tokenrt.plugins.graphs import is_constant, to_model
-from tokenrt.plugins.groups import OpenGraph, layer_of
+from tokenrt.graphs.groups import OpenGraph, layer_of
+from tokenrt.graphs.nodes import is_constant
+from tokenrt.graphs.protos import to_model
 
 LARGEST_SAFE = 65504 / 4  # room for images that were not seen
 

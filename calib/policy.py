@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenrt.backends.cpu import CpuBackend
 from tokenrt.calib.cost import Costs
-from tokenrt.calib.layers import Layer, open_with_layers
+from tokenrt.calib.layers import GraphLayer, open_with_layers
 from tokenrt.calib.lower import quantised_only
 from tokenrt.calib.measure import measure_ranges
 from tokenrt.calib.overflow import overflowing_nodes
@@ -16,7 +16,7 @@ from tokenrt.calib.record import METHODS, SMOOTHINGS, Calibration, Choice, Choic
 from tokenrt.console import progress, say
 from tokenrt.probe import logit_noise, logits_of
 
-QUIET_NOISE = 0.02  # in the logits: no layer goes back to FP16 to get below it
+QUIET_NOISE = 0.02  # in the logits: no layer falls back to FP16 to get below it
 RUINOUS_NOISE = 0.12  # and any does, to get below this
 # Shares of INT8's saving to spend on accuracy. The small one serves if it leaves a bearable noise,
 SMALL_ALLOWANCE, LARGE_ALLOWANCE = 0.05, 0.15
@@ -53,7 +53,9 @@ def rough_calibration(rewritten: bytes, images: np.ndarray) -> Calibration:
             choices[name] = candidates(layer, ranges[name])[0]
             if name not in worthwhile:
                 choices[name] = replace(choices[name], precision="fp16")
-    return Calibration(choices=choices, ranges=ranges, wide=overflowing_nodes(opened, images[:64]))
+    return Calibration(
+        choices=choices, ranges=ranges, keep_fp32=overflowing_nodes(opened, images[:64])
+    )
 
 
 def calibrate(rewritten: bytes, images: np.ndarray) -> Calibration:
@@ -64,7 +66,7 @@ def calibrate(rewritten: bytes, images: np.ndarray) -> Calibration:
     trials = Trials(rewritten, calibration, images[: 2 * _trial_count(layers)])
 
     def noise_without(names: list[str]) -> float:
-        noise = trials.noise(returned(calibration.choices, names))
+        noise = trials.noise(with_fp16_fallback(calibration.choices, names))
         say(f"  With {len(names)} more layers in FP16, the logits have {noise:.1%} noise.")
         return noise
 
@@ -80,7 +82,7 @@ def calibrate(rewritten: bytes, images: np.ndarray) -> Calibration:
             break
     else:
         count = fewest(len(order), lambda count: noise_with(count) <= RUINOUS_NOISE)
-    choices = returned(calibration.choices, order[:count])
+    choices = with_fp16_fallback(calibration.choices, order[:count])
     logits = trials.logits(choices)
     agreement = np.mean(logits.argmax(1) == trials.reference.argmax(1))
     verdict = (
@@ -109,7 +111,7 @@ def rank_layers(rewritten: bytes, images: np.ndarray) -> Calibration:
     return replace(calibration, choices=choices, sensitivity=sensitivity)
 
 
-def candidates(layer: Layer, ranges: Ranges) -> list[Choice]:
+def candidates(layer: GraphLayer, ranges: Ranges) -> list[Choice]:
     """The layer's INT8 settings, best first."""
     plain = min(ranges.variants["none"].error.values())
 
@@ -139,7 +141,7 @@ def by_harm(calibration: Calibration, costs: Costs) -> list[str]:
 
 
 def affordable(calibration: Calibration, costs: Costs, allowance: float) -> list[str]:
-    """Layers to return, for a share of INT8's saving. None costs more than its share of noise."""
+    """FP16 fallbacks within a share of INT8's saving. None costs more than its share of noise."""
     int8, noise = set(calibration.sensitivity), calibration.sensitivity
     saving, all_noise = costs.of(()) - costs.of(int8), sum(each**2 for each in noise.values())
     left, chosen = allowance * saving, []
@@ -151,11 +153,11 @@ def affordable(calibration: Calibration, costs: Costs, allowance: float) -> list
     return chosen
 
 
-def returned(choices: Choices, names: list[str]) -> Choices:
+def with_fp16_fallback(choices: Choices, names: list[str]) -> Choices:
     return choices | {name: replace(choices[name], precision="fp16") for name in names}
 
 
-def int8_share(choices: Choices, layers: dict[str, Layer]) -> float:
+def int8_share(choices: Choices, layers: dict[str, GraphLayer]) -> float:
     int8 = sum(layers[name].multiply_adds for name in choices if choices[name].precision == "int8")
     return int8 / sum(layer.multiply_adds for layer in layers.values())
 
@@ -167,7 +169,7 @@ def fewest(most: int, is_enough: Callable[[int], bool], least: int = 0) -> int:
     return least + 1 + bisect_left(range(least + 1, most), True, key=is_enough)
 
 
-def _trial_count(layers: dict[str, Layer]) -> int:
+def _trial_count(layers: dict[str, GraphLayer]) -> int:
     return int(
         np.clip(TRIAL_MULTIPLY_ADDS // sum(each.multiply_adds for each in layers.values()), 4, 32)
     )

@@ -11,6 +11,7 @@ from tokenrt.data.labels import read_text
 from tokenrt.errors import TokenrtError
 
 FORMAT = 1
+STORED_NAMES = {"keep_fp32": "wide"}  # a field, and its key in the file
 
 Method = Literal["max", "percentile", "mse"]
 Smoothing = Literal["none", "0.5", "0.8"]  # SmoothQuant's alpha
@@ -53,7 +54,7 @@ class Calibration:
     verdict: str = ""
     choices: Choices = field(default_factory=dict)
     sensitivity: dict[str, float] = field(default_factory=dict)
-    wide: list[str] = field(default_factory=list)  # nodes that overflow FP16
+    keep_fp32: list[str] = field(default_factory=list)  # nodes that overflow FP16
     images: list[str] = field(default_factory=list)
     ranges: dict[str, Ranges] = field(default_factory=dict)
 
@@ -68,7 +69,7 @@ class Calibration:
             if isinstance(value, dict) and value:
                 lines = (msgspec.json.encode({key: each})[1:-1] for key, each in value.items())
                 text = b"{\n  " + b",\n  ".join(lines) + b"\n}"
-            sections.append(b'"%s": %s' % (name.encode(), text))
+            sections.append(b'"%s": %s' % (STORED_NAMES.get(name, name).encode(), text))
         return b"{\n" + b",\n".join(sections) + b"\n}\n"
 
 
@@ -83,7 +84,8 @@ def to_calibration(content: Any, path: Path) -> Calibration:
     try:
         if msgspec.convert(content, dict[str, Any]).get("format") != FORMAT:
             raise TokenrtError(f"{path} is not a precision file of this tokenrt. Is it newer?")
-        calibration = msgspec.convert(content, Calibration)
+        renamed = {name: content[key] for name, key in STORED_NAMES.items() if key in content}
+        calibration = msgspec.convert(content | renamed, Calibration)
     except msgspec.MsgspecError as error:
         raise TokenrtError(f"Cannot read the ranges in {path}: {error}.") from error
     for name, choice in content.get("choices", {}).items():

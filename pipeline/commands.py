@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from tokenrt.cli.options import Backend, EngineOptions, parse_size, with_engine_options
+from tokenrt.cli.options import Backend, BuildOptions, parse_size, with_build_options
 from tokenrt.errors import TokenrtError
 
 Out = Annotated[Path | None, Option(help="The bundle. Default: engines/<model>-<precision>.")]
@@ -14,16 +14,16 @@ Data = Annotated[Path | None, Option(help="Labelled images, for --max-drop.")]
 MaxDrop = Annotated[float | None, Option(min=0, help="The budget, in points of top-1 or mIoU.")]
 
 
-@with_engine_options
+@with_build_options
 def engine(
-    options: EngineOptions,
+    options: BuildOptions,
     out: Out = None,
     data: Data = None,
     max_drop: MaxDrop = None,
     backend: Backend = "auto",
 ) -> None:
     """Export, rewrite, calibrate, compile and build."""
-    from tokenrt.pipeline.engine import holding, make_bundle
+    from tokenrt.pipeline.build import holding, make_bundle
     from tokenrt.pipeline.request import resolve
     from tokenrt.pipeline.summary import summarise
     from tokenrt.race.choice import build_here
@@ -40,8 +40,8 @@ def engine(
     print(summarise(bundle, plan))
 
 
-@with_engine_options
-def export(options: EngineOptions, out: Out = None) -> None:
+@with_build_options
+def export(options: BuildOptions, out: Out = None) -> None:
     """Run the first stage alone, and print its ONNX file's path."""
     from tokenrt.console import say
     from tokenrt.pipeline.request import resolve
@@ -52,8 +52,8 @@ def export(options: EngineOptions, out: Out = None) -> None:
     print(request.work / EXPORTED)
 
 
-@with_engine_options
-def rewrite(options: EngineOptions, out: Out = None) -> None:
+@with_build_options
+def rewrite(options: BuildOptions, out: Out = None) -> None:
     """Run the stages up to the rewrite, and print its ONNX file's path."""
     from tokenrt.console import say
     from tokenrt.pipeline.request import resolve
@@ -65,9 +65,9 @@ def rewrite(options: EngineOptions, out: Out = None) -> None:
     print(request.work / REWRITTEN)
 
 
-@with_engine_options
+@with_build_options
 def calibrate(
-    options: EngineOptions, out: Out = None, data: Data = None, max_drop: MaxDrop = None
+    options: BuildOptions, out: Out = None, data: Data = None, max_drop: MaxDrop = None
 ) -> None:
     """Run the stages up to calibration, and print the path of a file for --policy."""
     from tokenrt.console import say
@@ -112,22 +112,22 @@ def train(
     run(spec, data, out, start, parse_size(size), Settings(epochs, batch, lr, mirror == "on"))
 
 
-@with_engine_options
-def gpu_check(options: EngineOptions) -> None:
+@with_build_options
+def gpu_check(options: BuildOptions) -> None:
     """Run the demo bundles and every kernel on this GPU, and check their results."""
     from tokenrt.pipeline.gpu_check import main
 
     main(options)
 
 
-def existing_or_new_bundle(options: EngineOptions) -> Path:
-    from tokenrt.pipeline.engine import existing_or_new
+def existing_or_new_bundle(options: BuildOptions) -> Path:
+    from tokenrt.pipeline.build import existing_or_new
     from tokenrt.pipeline.request import resolve
 
     return existing_or_new(resolve(options)).folder
 
 
-def precisions_of(options: EngineOptions) -> list[str]:
+def precisions_of(options: BuildOptions) -> list[str]:
     """What a report compares: FP32, with the precision asked for or with all that can be had."""
     from tokenrt.console import say
     from tokenrt.pipeline.request import resolve

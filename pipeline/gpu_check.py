@@ -7,21 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
+from tokenrt.backends.tensorrt import TensorRtBackend
 from tokenrt.bundle import Bundle
-from tokenrt.cli.options import EngineOptions
+from tokenrt.cli.options import BuildOptions
 from tokenrt.errors import TokenrtError
 from tokenrt.gpu import Gpu, find_gpu
 from tokenrt.kernels.loading import whole_plan_obstacle
+from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.catalogue import MODELS
-from tokenrt.pipeline.engine import make_bundle
 from tokenrt.pipeline.request import resolve
-from tokenrt.race.plans import ensure_plan
+from tokenrt.race.engines import ensure_engine
 from tokenrt.race.trial import open_candidate
 from tokenrt.staging.choice import open_uploader
-from tokenrt.trt.engine import Engine
 
 
-def main(options: EngineOptions) -> None:
+def main(options: BuildOptions) -> None:
     gpu, failures = find_gpu(), 0
     chosen = options.model or options.weights or options.onnx
     demos = [replace(options, model=name) for name, spec in MODELS.items() if spec.demo_weights]
@@ -56,21 +56,22 @@ def check_bundle(bundle: Bundle, gpu: Gpu) -> list[bool]:
 def _check_engine(bundle: Bundle, gpu: Gpu, backend: str, plugins: str | None) -> bool:
     title, counts = f"{bundle.manifest.describe()}, batch {bundle.manifest.batch}", ""
     try:
-        plan = ensure_plan(bundle, backend, gpu, plugins)
-        engine = open_candidate(bundle, backend, gpu, plan.record.chosen, plan.path)
+        engine = ensure_engine(bundle, backend, gpu, plugins)
+        running = open_candidate(bundle, backend, gpu, engine.record.chosen, engine.path)
     except TokenrtError as error:
         print(f"FAIL {title}, on {backend}: {error}", flush=True)
         return False
-    if uploader := open_uploader(bundle, engine):
+    if uploader := open_uploader(bundle, running):
         noise = np.random.default_rng(0).integers(0, 256, (1081, 1923, 4), np.uint8)
         if (levels := max(map(uploader.levels_off, (noise, noise[:77, :201, :3])))) > 1:
             print(f"FAIL {title}: its resize or tint is {levels} grey levels off", flush=True)
             return False
-    if isinstance(engine, Engine):
-        layers = engine.layer_names()
+    if isinstance(running, TensorRtBackend):
+        layers = running.layer_names()
         reformats = sum("reformat" in name.lower() for name in layers)
         counts = f", {len(layers)} layers, {reformats} reformats"
     print(
-        f"ok   {title}, {plan.title}: {plan.record.chosen.milliseconds:.3f} ms{counts}", flush=True
+        f"ok   {title}, {engine.title}: {engine.record.chosen.milliseconds:.3f} ms{counts}",
+        flush=True,
     )
     return True

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenrt import calib
 from tokenrt.bundle import Precision, Weights
 from tokenrt.calib.record import Calibration, read_calibration, to_calibration
-from tokenrt.cli.options import EngineOptions, parse_size
+from tokenrt.cli.options import BuildOptions, parse_size
 from tokenrt.data.labels import read_labels
 from tokenrt.errors import TokenrtError, check_input_limits
 from tokenrt.files import file_digest
@@ -19,7 +19,7 @@ from tokenrt.preprocess import DEFAULT_RESIZE, IMAGENET_MEAN, IMAGENET_STD, Resi
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """What is exported: a model with its weights, or someone's ONNX file."""
 
     model: str
@@ -48,8 +48,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Request:
-    source: Source
-    options: EngineOptions
+    source: ModelSource
+    options: BuildOptions
     precision: Precision
     folder: Path
     data: Path | None = None
@@ -73,7 +73,7 @@ class Request:
 
 
 def resolve(
-    options: EngineOptions,
+    options: BuildOptions,
     out: Path | None = None,
     data: Path | None = None,
     max_drop: float | None = None,
@@ -96,7 +96,7 @@ def resolve(
     return request
 
 
-def _model_source(options: EngineOptions) -> Source:
+def _model_source(options: BuildOptions) -> ModelSource:
     if extra := {"task", "mean", "std"}.intersection(options.given):
         raise TokenrtError(f"{extra.pop().upper()} describes an ONNX file; a MODEL has its own.")
     path = Path(options.weights).expanduser() if options.weights not in (None, "random") else None
@@ -127,15 +127,15 @@ def _model_source(options: EngineOptions) -> Source:
     if size:
         spec.check_size(size)
     labels = read_labels(options.labels) if options.labels else None
-    return Source(name, spec, path, weights, size, labels, IMAGENET_MEAN, IMAGENET_STD, None)
+    return ModelSource(name, spec, path, weights, size, labels, IMAGENET_MEAN, IMAGENET_STD, None)
 
 
-def _onnx_source(options: EngineOptions, path: Path) -> Source:
+def _onnx_source(options: BuildOptions, path: Path) -> ModelSource:
     if options.model or options.weights:
         raise TokenrtError("An ONNX file holds its model and weights. Leave MODEL and WEIGHTS out.")
     if not path.is_file():
         raise TokenrtError(f"There is no ONNX file {path}.")
-    from tokenrt.pipeline.stages.foreign import digest_with_external_data
+    from tokenrt.pipeline.stages.import_onnx import digest_with_external_data
 
     mean, std = (
         _triple("MEAN", options.mean, IMAGENET_MEAN),
@@ -145,7 +145,7 @@ def _onnx_source(options: EngineOptions, path: Path) -> Source:
         raise TokenrtError(f"STD is {options.std}; it must be above 0.")
     weights = Weights("user", path.name, digest_with_external_data(path))
     labels = read_labels(options.labels) if options.labels else None
-    return Source(
+    return ModelSource(
         path.stem, None, path, weights, parse_size(options.size), labels, mean, std, options.task
     )
 

@@ -15,7 +15,7 @@ RESIZES = {
 }
 
 
-def summarise(bundle: Bundle, plan: str) -> str:
+def summarise(bundle: Bundle, engine: str) -> str:
     manifest = bundle.manifest
     folder = shlex.quote(min(os.path.relpath(bundle.folder), str(bundle.folder), key=len))
     sms = sorted({cubin.sm for cubin in bundle.compiled.cubins})
@@ -28,7 +28,7 @@ def summarise(bundle: Bundle, plan: str) -> str:
         ("Launches", _launches(bundle)),
         ("Kernels", ", ".join(f"SM {sm} ({ARCHITECTURES[sm].gpus[0]})" for sm in sms) or "none"),
         ("Checked", "on the CPU: the export against its source, the rewrite against the export"),
-        ("Plan", plan),
+        ("Engine", engine),
         *(("Note", note) for note in manifest.notes[:MOST_NOTES]),
     ]
     if len(manifest.notes) > MOST_NOTES:
@@ -51,6 +51,6 @@ def _launches(bundle: Bundle) -> str:
     fewest, most = (sum(each[at] for each in counts) for at in (0, 1))
     launches = f"{fewest}" if fewest == most else f"{fewest} to {most}, as the GPU chooses,"
     if compiled.whole:
-        return f"{launches} from pixels to logits, in one plan: every layer has a kernel"
+        return f"{launches} from pixels to logits, in one launch plan: every layer has a kernel"
     ours = f"{launches} in {len(joins)} plugin node{'s' * (len(joins) > 1)}" if joins else "none"
     return f"{ours} of ours, and the rest TensorRT's: {whole_plan_obstacle(bundle)}"

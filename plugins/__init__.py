@@ -1,6 +1,6 @@
 """Fused ops. Each folder here that names a KIND is one, and is found by being here.
 
-Its `__init__` also names the roles that its kernels hold in FP32 (WIDE), and may name those that
+Its `__init__` may also name the roles that its kernels hold in FP32 (KEEP_FP32), and those that
 they scale to fit FP16 (RESCALED). It has `pattern.match`, `plan.plan`, and `reference` with its
 example cases.
 """
@@ -14,6 +14,12 @@ def kinds() -> dict[str, ModuleType]:
     folders = [each.name for each in pkgutil.iter_modules(__path__) if each.ispkg]
     packages = [importlib.import_module(f"{__name__}.{folder}") for folder in folders]
     return {package.KIND: package for package in packages if hasattr(package, "KIND")}
+
+
+def fp32_roles(kind: str) -> frozenset[str]:
+    """The roles that an op's kernels hold in FP32. Users' own ops may call them WIDE."""
+    op = kinds()[kind]
+    return frozenset(getattr(op, "KEEP_FP32", getattr(op, "WIDE", ())))
 
 
 def part(kind: str, name: str) -> ModuleType:

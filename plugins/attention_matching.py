@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from tokenrt.plugins.graphs import LAYOUT_OPS, integers, producer
-from tokenrt.plugins.groups import Definition
+from tokenrt.graphs.groups import Definition
+from tokenrt.graphs.nodes import LAYOUT_OPS, integers, producer
 from tokenrt.plugins.matching import (
     PICKS,
     Linear,

@@ -24,7 +24,7 @@ class Case:
     node: FusedNode
     reference: Reference
     input_scale: float = 1.0
-    judge: Callable[[Tensor, Any, list[Tensor]], str | None] | None = None  # in place of `miss`
+    judge: Callable[[Tensor, Any, list[Tensor]], str | None] | None = None  # in place of `mismatch`
 
     def inputs(self, batch: int) -> list[Tensor]:
         generator = torch.Generator().manual_seed(batch)
@@ -51,7 +51,7 @@ class Case:
         constants = self.constants(dtype, inputs[0].device)
         return self.reference(self.node, constants, [value.to(dtype) for value in inputs])
 
-    def miss(self, output: Tensor, inputs: list[Tensor]) -> str | None:
+    def mismatch(self, output: Tensor, inputs: list[Tensor]) -> str | None:
         """A kernel may err twice as much as PyTorch does in FP16, against float64."""
         if not output.isfinite().all():
             return "its output is not finite"

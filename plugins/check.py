@@ -40,7 +40,11 @@ def case_checks(
         inputs = [each.to(device.torch_name) for each in case.inputs(batch)]
         output = op(inputs, choices)
         more = op.outputs(inputs, choices, 2)[1] if case.node.more_outputs else None
-        if problem := case.judge(output, more, inputs) if case.judge else case.miss(output, inputs):
+        if (
+            problem := case.judge(output, more, inputs)
+            if case.judge
+            else case.mismatch(output, inputs)
+        ):
             return problem
         same = all(op(inputs, choices).equal(output) for _ in range(repeats))
         return None if same else "its output varies from run to run"

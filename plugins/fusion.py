@@ -9,17 +9,9 @@ import onnx_graphsurgeon as gs
 
 from tokenrt import plugins
 from tokenrt.backends.cpu import open_session
-from tokenrt.plugins.graphs import (
-    LAYOUT_OPS,
-    in_order,
-    infer_shapes,
-    is_constant,
-    lengths,
-    prune,
-    replace_tensor,
-    to_model,
-)
-from tokenrt.plugins.groups import Definition, OpenGraph, group_of, layer_of
+from tokenrt.graphs.groups import Definition, OpenGraph, group_of, layer_of
+from tokenrt.graphs.nodes import LAYOUT_OPS, in_order, is_constant, lengths, prune, replace_tensor
+from tokenrt.graphs.protos import infer_shapes, to_model
 from tokenrt.plugins.matching import PICKS, Match, NearMissError
 
 TOLERANCE = 1e-3

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from tokenrt.plugins.graphs import LAYOUT_OPS, add_node, integers, lengths, producer, source
-from tokenrt.plugins.groups import Definition
+from tokenrt.graphs.groups import Definition
+from tokenrt.graphs.nodes import LAYOUT_OPS, add_node, integers, lengths, producer, source
 from tokenrt.plugins.matching import NearMissError, next_node, require_multiple
 
 MOST_TOKENS = 16

@@ -10,16 +10,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from tokenrt.plugins.graphs import (
+from tokenrt.graphs.groups import Definition, Group
+from tokenrt.graphs.nodes import (
     LAYOUT_OPS,
+    affine,
     constant_operand,
+    epsilon_of,
     integers,
     is_constant,
     lengths,
     producer,
     source,
 )
-from tokenrt.plugins.groups import Definition, Group
 
 PICKS = {"Slice", "Split", "Gather"}
 
@@ -76,10 +78,6 @@ def picked_token(tensor: gs.Tensor) -> tuple[gs.Tensor, int] | None:
     return x, int(node.inputs[1].values[0]) % x.shape[1]
 
 
-def epsilon_of(norm: gs.Node) -> float:
-    return float(norm.attrs.get("epsilon", 1e-5))
-
-
 def scaled_source(tensor: gs.Tensor, through: set[str] = LAYOUT_OPS) -> tuple[gs.Tensor, float]:
     """As `source`, also stepping over scalar factors, whose product it gives."""
     tensor = source(tensor, through)
@@ -123,21 +121,6 @@ def expect_residual(tensor: gs.Tensor, x: gs.Tensor) -> gs.Tensor:
 def require_multiple(length: int, step: int, what: str) -> None:
     if length % step:
         raise NearMissError(f"{what}, {length}, is no multiple of {step}")
-
-
-def affine(node: gs.Node | None) -> tuple[gs.Tensor, np.ndarray, np.ndarray] | None:
-    """A node as (input, gain, shift) along one axis, if it is that."""
-    if node is None:
-        return None
-    if node.op == "BatchNormalization" and all(map(is_constant, node.inputs[1:])):
-        gain, shift, mean, variance = (each.values.astype(np.float64) for each in node.inputs[1:])
-        gain = gain / np.sqrt(variance + epsilon_of(node))
-        return node.inputs[0], gain, shift - mean * gain
-    if node.op in ("Add", "Mul") and (operand := constant_operand(node)):
-        x, value = operand[0], np.atleast_1d(operand[1].squeeze())
-        if value.ndim == 1:
-            return (x, np.ones(1), value) if node.op == "Add" else (x, value, np.zeros(1))
-    return None
 
 
 def as_linear(node: gs.Node | None) -> Linear | None:

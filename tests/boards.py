@@ -53,7 +53,7 @@ def board(tiny, tmp_path, monkeypatch):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setattr(streams, "_primary_context", lambda: context)
         monkeypatch.setattr(library, "find_spec", lambda name: tensorrt and name == "tensorrt")
-        for module in (choice, library, staging, sys.modules["tokenrt.pipeline.engine"]):
+        for module in (choice, library, staging, sys.modules["tokenrt.pipeline.build"]):
             monkeypatch.setattr(module, "find_gpu", lambda: board.gpu)
         monkeypatch.setattr(trial, "measure", lambda action: [Latencies()])
         decode, marks = Probe.decode, []

@@ -16,9 +16,9 @@ from hypothesis import settings
 
 import tokenrt
 from tokenrt.benchmarks.video import write_clip
-from tokenrt.cli.options import EngineOptions
+from tokenrt.cli.options import BuildOptions
 from tokenrt.files import digest
-from tokenrt.pipeline.engine import make_bundle
+from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.request import resolve
 
 ROOT = Path(__file__).parents[1]
@@ -47,7 +47,7 @@ def build(common):
     """A bundle, made once for all tests. Do not change it: copy it."""
 
     def make(model=None, precision=None, **options):
-        options = EngineOptions(model, precision, **{"plugins": "off", **options})
+        options = BuildOptions(model, precision, **{"plugins": "off", **options})
         return make_bundle(resolve(options, common / "engines" / digest(vars(options))))
 
     return make

@@ -33,13 +33,13 @@ def run_nodes(model, nodes, values):
     functions = [each for each in model.functions if each.overload in {node.name for node in nodes}]
     part = helper.make_model(graph, opset_imports=model.opset_import, functions=functions)
     lower_for_cpu(part, exact_fp16=True, saturating=True)
-    wide = {n: v.astype(np.float32) if v.dtype == np.float16 else v for n, v in feeds.items()}
+    as_fp32 = {n: v.astype(np.float32) if v.dtype == np.float16 else v for n, v in feeds.items()}
     half = {
         each.name
         for each in model.graph.value_info
         if each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
     }
-    for name, value in zip(wanted, open_session(part, threads=1).run(wanted, wide), strict=True):
+    for name, value in zip(wanted, open_session(part, threads=1).run(wanted, as_fp32), strict=True):
         values[name] = value.astype(np.float16) if name in half else value
 
 

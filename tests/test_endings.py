@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import tokenrt
 from tokenrt import TokenrtError
-from tokenrt.pipeline.canonical import endings
+from tokenrt.graphs.canonical import endings
 from tokenrt.pipeline.models.network import normalise
 from tokenrt.probe import probe_images
 
@@ -38,7 +38,7 @@ def both(first, second):
 
 
 @pytest.fixture
-def adopted(tmp_path, build):
+def imported(tmp_path, build):
     def make(channels, end, **options):
         network = seeded(Ending(channels, end), 3)
         bundle = build(onnx=export(network, tmp_path / "net.onnx"), resize="stretch", **options)
@@ -83,9 +83,9 @@ MASKS = {  # channels, the ending, and how its output is read
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_masks(adopted, name):
+def test_masks(imported, name):
     channels, end, read = MASKS[name]
-    model, results, output = adopted(channels, end)
+    model, results, output = imported(channels, end)
     expected = read(output).astype(np.uint8)
     assert np.bincount(expected.ravel()).max() < 0.97 * expected.size
     assert np.mean([each.mask for each in results] == expected) > 0.995
@@ -111,14 +111,14 @@ CHANCES = {
 
 
 @pytest.mark.parametrize("name", CHANCES)
-def test_probabilities(adopted, name):
+def test_probabilities(imported, name):
     channels, end, read = CHANCES[name]
-    _, results, output = adopted(channels, end)
+    _, results, output = imported(channels, end)
     np.testing.assert_allclose([each.probabilities for each in results], read(output), atol=4e-3)
 
 
-def test_a_classifier_that_ends_in_an_index(adopted):
-    _, results, output = adopted(4, lambda x: pooled(x).softmax(1).argmax(1))
+def test_a_classifier_that_ends_in_an_index(imported):
+    _, results, output = imported(4, lambda x: pooled(x).softmax(1).argmax(1))
     assert [each.index for each in results] == output.tolist()
 
 
@@ -132,15 +132,15 @@ def test_a_classifier_that_ends_in_an_index(adopted):
         (4, lambda x: larger(x).argmax(1).flip(2), "other answers"),
     ],
 )
-def test_what_cannot_be_read_is_refused(adopted, channels, end, cause):
+def test_what_cannot_be_read_is_refused(imported, channels, end, cause):
     with pytest.raises(TokenrtError, match=cause):
-        adopted(channels, end)
+        imported(channels, end)
 
 
-def test_the_check_comes_after_the_ends_are_changed(adopted, monkeypatch):
+def test_the_check_comes_after_the_ends_are_changed(imported, monkeypatch):
     monkeypatch.setattr(endings, "_from_probabilities", lambda graph, x, *_: x)
     with pytest.raises(TokenrtError, match="other answers"):
-        adopted(*MASKS["sigmoid, resized"][:2])
+        imported(*MASKS["sigmoid, resized"][:2])
 
 
 def test_einsums_that_feed_each_other(tmp_path, build):
@@ -161,6 +161,6 @@ def test_einsums_that_feed_each_other(tmp_path, build):
     np.testing.assert_allclose(model.infer(IMAGES[:1]), expected, atol=2e-3)
 
 
-def test_a_network_that_fp16_ruins_is_refused(adopted):
+def test_a_network_that_fp16_ruins_is_refused(imported):
     with pytest.raises(TokenrtError, match="PRECISION=fp32"):
-        adopted(4, lambda x: pooled(F.hardswish(x + 8000) - 8000))
+        imported(4, lambda x: pooled(F.hardswish(x + 8000) - 8000))

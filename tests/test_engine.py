@@ -27,10 +27,10 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 import tokenrt
 from tokenrt import TokenrtError
 from tokenrt.bundle import GRAPH, MANIFEST, open_bundle
-from tokenrt.cli.options import EngineOptions
+from tokenrt.cli.options import BuildOptions
 from tokenrt.kernels.targets import DEFAULT_SMS
+from tokenrt.pipeline.build import existing_or_new, make_bundle
 from tokenrt.pipeline.catalogue import MODELS
-from tokenrt.pipeline.engine import existing_or_new, make_bundle
 from tokenrt.pipeline.models.network import new_network
 from tokenrt.pipeline.models.weights import load_network, stored_tensors
 from tokenrt.pipeline.request import resolve
@@ -42,7 +42,7 @@ def test_the_main_job(cli, tmp_path):
     bundle = open_bundle(tmp_path / "engines" / "ceit_t-int8")
     assert "11 LeFF" in said and "10-class DEMO weights" in said and "coeusguo/ceit" in said
     assert {each.sm for each in bundle.compiled.cubins} == set(DEFAULT_SMS)
-    assert "81 to 104, as the GPU chooses, from pixels to logits, in one plan" in said
+    assert "81 to 104, as the GPU chooses, from pixels to logits, in one launch plan" in said
     assert bundle.manifest.int8_share >= 0.85
     assert (bundle.folder / "rtx.plan").stat().st_size > 5e6
     assert " ..." not in cli("engine", "--model=ceit_t", "--precision=int8")
@@ -191,7 +191,7 @@ def engine(tmp_path, capsys):
     export(seeded(Ceit(depth=1)), tmp_path / "net.onnx")
 
     def run(precision="fp16", **options):
-        options = EngineOptions(
+        options = BuildOptions(
             None, precision, onnx=tmp_path / "net.onnx", **{"plugins": "off", **options}
         )
         make_bundle(resolve(options, tmp_path / "bundle"))
@@ -218,11 +218,11 @@ def test_only_what_is_stale_is_made_again(engine, tmp_path, monkeypatch):
     assert engine() == ["Converting"]
     assert (tmp_path / "bundle" / "notes.txt").read_text() == "mine"
     assert (tmp_path / "bundle" / "old.plan").exists()  # no record lists it
-    monkeypatch.setattr("tokenrt.pipeline.engine.code_digest", lambda name: "other kernels")
+    monkeypatch.setattr("tokenrt.pipeline.build.code_digest", lambda name: "other kernels")
     assert engine() == ["Converting"]
     export(seeded(Ceit(depth=1), seed=1), tmp_path / "net.onnx")
     with pytest.raises(TokenrtError, match="made with other weights"):
-        existing_or_new(resolve(EngineOptions(onnx=tmp_path / "net.onnx"), tmp_path / "bundle"))
+        existing_or_new(resolve(BuildOptions(onnx=tmp_path / "net.onnx"), tmp_path / "bundle"))
     assert engine() == ["Exporting", "Rewriting", "Converting"]
 
 

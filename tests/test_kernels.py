@@ -91,7 +91,7 @@ def test_a_shift_that_fp16_cannot_hold_is_applied_in_fp32(shift):
     mixes = [each for each in op.launcher.kernels.values() if each.function == "mix"]
     assert {each.parameters["operand"] for each in mixes} == {"*float32"}
     if shift < 1:  # a large one leaves FP16 itself too coarse to be a yardstick
-        assert case.miss(op(inputs, next(op.every_tactic())), inputs) is None
+        assert case.mismatch(op(inputs, next(op.every_tactic())), inputs) is None
 
 
 def test_the_plain_gelu_is_near_the_exact_one_and_twins_that_differ_are_caught():
@@ -109,10 +109,10 @@ def test_the_plain_gelu_is_near_the_exact_one_and_twins_that_differ_are_caught()
 def test_the_check_rejects_a_slightly_wrong_or_unwritten_output(case):
     inputs = case.inputs(1)
     right = case.expected(inputs).half()
-    assert case.miss(right, inputs) is None
-    assert "error" in case.miss(right * 1.2, inputs)
+    assert case.mismatch(right, inputs) is None
+    assert "error" in case.mismatch(right * 1.2, inputs)
     right[0, 0] = torch.nan
-    assert "not finite" in case.miss(right, inputs)
+    assert "not finite" in case.mismatch(right, inputs)
 
 
 def test_the_huge_values_do_overflow_fp16():

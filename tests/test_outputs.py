@@ -22,10 +22,10 @@ from tokenrt import TokenrtError
 from tokenrt.bench import publish
 from tokenrt.benchmarks.video import moving_scene, write_clip
 from tokenrt.bundle import open_bundle
-from tokenrt.cli.options import EngineOptions
+from tokenrt.cli.options import BuildOptions
 from tokenrt.files import claiming, write_whole
+from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.catalogue import MODELS
-from tokenrt.pipeline.engine import make_bundle
 from tokenrt.pipeline.request import resolve
 from tokenrt.pipeline.training.train import train
 from tokenrt.race.choice import build_here
@@ -51,7 +51,7 @@ def test_a_users_export_folder_is_no_bundle(bundle, common, tmp_path):
     (folder / "probe.npz").write_text("mine")
     before = contents(folder)
     with pytest.raises(TokenrtError, match="not a bundle"):
-        make_bundle(resolve(EngineOptions(onnx=common / "vt.onnx"), folder))
+        make_bundle(resolve(BuildOptions(onnx=common / "vt.onnx"), folder))
     assert contents(folder) == before
 
 
@@ -60,11 +60,11 @@ def test_a_new_bundle_replaces_only_what_the_records_list(bundle, common, tmp_pa
     build_here(open_bundle(folder), "auto")
 
     def engine(onnx=common / "vt.onnx"):
-        make_bundle(resolve(EngineOptions(None, "fp16", onnx=onnx, plugins="off"), folder))
+        make_bundle(resolve(BuildOptions(None, "fp16", onnx=onnx, plugins="off"), folder))
 
     with pytest.raises(TokenrtError, match="is the input"):
         make_bundle(
-            resolve(EngineOptions(onnx=common / "vt.onnx", labels=folder / "manifest.json"), folder)
+            resolve(BuildOptions(onnx=common / "vt.onnx", labels=folder / "manifest.json"), folder)
         )
     for name in ("plans.json", "mine.plan", "mine.plan.json", "kernels/mine.cu"):
         (folder / name).write_text("{}")

@@ -22,7 +22,7 @@ from tokenrt.backends.cpu import CpuBackend
 from tokenrt.bundle import CONSTANTS, PRECISION, PROBE, open_bundle
 from tokenrt.calib.lower import lower
 from tokenrt.calib.record import Calibration, read_calibration
-from tokenrt.cli.options import EngineOptions
+from tokenrt.cli.options import BuildOptions
 from tokenrt.files import digest
 from tokenrt.kernels.loading import read_constants
 from tokenrt.kernels.targets import ARCHITECTURES
@@ -148,7 +148,7 @@ def test_the_interpreter_runs_a_bundles_own_plan(tiny, precision):
 
 def test_any_mix_of_precisions_is_one_plan(tiny, common, tmp_path):
     stored = read_calibration(tiny("whole", "int8").folder / PRECISION)
-    graph = rewritten_graph(resolve(EngineOptions(onnx=common / "whole.onnx"), tmp_path / "b"))
+    graph = rewritten_graph(resolve(BuildOptions(onnx=common / "whole.onnx"), tmp_path / "b"))
     images, random = probe_images(graph.size)[:2], np.random.default_rng(0)
     for share in (0.5, 0.5, 1):
         choices = {
@@ -226,10 +226,10 @@ def test_a_stem_that_overflows_fp16_is_still_one_plan(tmp_path, build):
         assert noise < {"fp16": 0.005, "int8": 0.05}[precision]
 
 
-def test_stored_ranges_that_name_a_node_now_fused_still_keep_it_wide(tiny, common, tmp_path):
+def test_stored_ranges_that_name_a_node_now_fused_still_keep_it_fp32(tiny, common, tmp_path):
     tiny("whole", "fp16")
-    graph = rewritten_graph(resolve(EngineOptions(onnx=common / "whole.onnx"), tmp_path / "b"))
-    lowered = lower(graph.content, "fp16", Calibration(wide=["lca.norm2.LayerNormalization"]))
+    graph = rewritten_graph(resolve(BuildOptions(onnx=common / "whole.onnx"), tmp_path / "b"))
+    lowered = lower(graph.content, "fp16", Calibration(keep_fp32=["lca.norm2.LayerNormalization"]))
     assert lowered.unfused == ["classhead0"]
     assert {each.precision for each in lowered.layers if "feedforward" in each.name} == {"fp32"}
 
@@ -240,7 +240,7 @@ def test_stored_ranges_that_name_a_node_now_fused_still_keep_it_wide(tiny, commo
 def test_a_demo_passes_its_probe_in_the_interpreter(build, name, precision):
     bundle = build(name, precision, plugins="auto", target="orin")
     backend = tokenrt.load(bundle.folder, "interpreter").backend
-    assert Probe.decode(bundle.read(PROBE)).miss(backend.run, 1) is None
+    assert Probe.decode(bundle.read(PROBE)).mismatch(backend.run, 1) is None
 
 
 @pytest.mark.slow
@@ -251,4 +251,4 @@ def test_a_damaged_network_fails_its_probe_on_the_kernels(build, fault):
     model, order = damaged(bundle, changes.get(fault)), -1 if fault == "swapped" else 1
     whole = Probe.decode(bundle.read(PROBE))
     probe = Probe(whole.images[-2:], whole.logits[-2:], whole.masks, whole.tolerance)  # it is slow
-    assert probe.miss(lambda images: {"logits": run_whole(model, images[..., ::order])}, 1)
+    assert probe.mismatch(lambda images: {"logits": run_whole(model, images[..., ::order])}, 1)

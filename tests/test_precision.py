@@ -22,10 +22,10 @@ from tokenrt.calib.images import sample_images
 from tokenrt.calib.int8 import quantise_weight
 from tokenrt.calib.measure import measure_ranges
 from tokenrt.calib.record import read_calibration
-from tokenrt.cli.options import EngineOptions
+from tokenrt.cli.options import BuildOptions
 from tokenrt.data.images import list_images
+from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.catalogue import MODELS
-from tokenrt.pipeline.engine import make_bundle
 from tokenrt.pipeline.models.weights import load_network, save_network
 from tokenrt.pipeline.request import resolve
 from tokenrt.pipeline.stages.graphs import rewritten_graph
@@ -33,25 +33,27 @@ from tokenrt.probe import Probe, logit_noise
 from tokenrt.report import make_report
 
 
-def miss(bundle, change=None, frames=lambda images: images):
+def mismatch(bundle, change=None, frames=lambda images: images):
     backend = CpuBackend(damaged(bundle, change))
-    return Probe.decode(bundle.read(PROBE)).miss(lambda images: backend.run(frames(images)), 1)
+    return Probe.decode(bundle.read(PROBE)).mismatch(lambda images: backend.run(frames(images)), 1)
 
 
 def test_the_probe_passes_the_graph_and_fails_each_kind_of_damage(build):
     bundle = build("ceit_t", "int8")
-    assert miss(bundle) is None
-    assert [leff for leff in range(11) if not miss(bundle, zeroing(leff))] == []
-    assert miss(bundle, doubling("leff4/expand.weight_scale"))
-    assert miss(bundle, frames=lambda images: images[..., ::-1].copy())
+    assert mismatch(bundle) is None
+    assert [leff for leff in range(11) if not mismatch(bundle, zeroing(leff))] == []
+    assert mismatch(bundle, doubling("leff4/expand.weight_scale"))
+    assert mismatch(bundle, frames=lambda images: images[..., ::-1].copy())
 
 
 def test_the_probe_fails_a_wrong_mask_and_a_fault_at_the_largest_batch(tiny):
     bundle = tiny("vt", "fp16")
     probe, run = Probe.decode(bundle.read(PROBE)), CpuBackend.from_bundle(bundle).run
-    assert probe.miss(run, 5) is None
-    assert "batch 5" in probe.miss(lambda images: run(images[:1].repeat(len(images), 0)), 5)
-    assert "mask" in probe.miss(lambda images: run(images) | {"mask": 0 * run(images)["mask"]}, 1)
+    assert probe.mismatch(run, 5) is None
+    assert "batch 5" in probe.mismatch(lambda images: run(images[:1].repeat(len(images), 0)), 5)
+    assert "mask" in probe.mismatch(
+        lambda images: run(images) | {"mask": 0 * run(images)["mask"]}, 1
+    )
 
 
 def test_exact_fp16_rounds_and_overflows():
@@ -85,7 +87,7 @@ def test_dead_channels_and_black_frames_give_usable_ranges(tmp_path):
     for tensor in (network.stem[1].weight, network.stem[1].bias, network.blocks[0].n2.weight):
         tensor.data[:5] = 0
     graph = rewritten_graph(
-        resolve(EngineOptions(onnx=export(network, tmp_path / "n.onnx")), tmp_path / "b")
+        resolve(BuildOptions(onnx=export(network, tmp_path / "n.onnx")), tmp_path / "b")
     )
     for ranges in measure_ranges(graph.content, np.zeros((3, *SIZE, 3), np.uint8)).values():
         for variant in ranges.variants.values():
@@ -148,7 +150,7 @@ def test_a_convolution_its_add_and_its_relu_can_fuse(build):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_values_beyond_fp16_stay_wide(tmp_path, build, precision):
+def test_values_beyond_fp16_stay_fp32(tmp_path, build, precision):
     network = seeded(Ceit("sdpa"))
     network.blocks[0].n1.weight.data[:3] *= 1e6
     network.blocks[0].n1.bias.data[:3] *= 1e6
@@ -209,7 +211,7 @@ def labelled(tiny, common, tmp_path):
         cv2.imwrite(str(tmp_path / "data" / "masks" / f"{at}.png"), model.predict(image).mask)
 
     def engine(max_drop=None, **options):
-        options = EngineOptions(None, "int8", onnx=common / "vt.onnx", plugins="off", **options)
+        options = BuildOptions(None, "int8", onnx=common / "vt.onnx", plugins="off", **options)
         data = None if max_drop is None else tmp_path / "data"
         return make_bundle(resolve(options, tmp_path / "bundle", data, max_drop))
 

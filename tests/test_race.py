@@ -30,7 +30,7 @@ def test_with_no_tensorrt_the_whole_plan_runs_and_says_so(board, capsys, target,
     bundle, board = board("whole", precision, target, tensorrt=False)
     model, frames = tokenrt.load(bundle.folder), photos(5)
     assert "Using BACKEND=cuda. Cannot import tensorrt" in capsys.readouterr().err
-    assert "with one plan of" in repr(model)
+    assert "with one launch plan of" in repr(model)
     board.cuda.launched.clear()
     results = model.predict_batch(frames)
     for result, expected in zip(
@@ -82,7 +82,7 @@ def test_auto_keeps_the_fastest_and_tensorrt_means_tensorrt(board):
     board.milliseconds = lambda trial: 1.0 if trial.launches else 3.0 - len(trial.kinds)
     said = summarise(bundle, build_here(bundle, "auto"))
     assert "BACKEND=cuda: CUDA 12.6 on Orin" in said and "every layer has a kernel" in said
-    assert "one plan" in repr(tokenrt.load(bundle.folder))
+    assert "one launch plan" in repr(tokenrt.load(bundle.folder))
     assert "as plugins" in repr(tokenrt.load(bundle.folder, "tensorrt"))
     assert board.trt.builds == 2
     build_here(bundle, "auto", "off")
@@ -93,8 +93,8 @@ def test_when_tensorrt_is_wrong_cuda_runs_and_only_build_tries_it_again(board, c
     bundle, board = board("whole")
     board.trt.spoil = lambda kinds, outputs: outputs["logits"].fill(0)
     for _ in range(2):
-        assert "one plan" in repr(tokenrt.load(bundle.folder))
-        assert "Using BACKEND=cuda. No plan of TensorRT" in capsys.readouterr().err
+        assert "one launch plan" in repr(tokenrt.load(bundle.folder))
+        assert "Using BACKEND=cuda. No engine of TensorRT" in capsys.readouterr().err
     assert board.trt.builds == 2
     board.trt.spoil = lambda kinds, outputs: None
     assert "as plugins" in build_here(bundle, "auto")
@@ -115,7 +115,9 @@ def test_a_report_on_our_kernels_takes_its_reference_from_the_cpu(board, tiny, t
         write_images(tmp_path / "data", 3),
     )
     reference, ours = make_report(folders, data, tmp_path / "report", backend).rows
-    assert "CPU" in reference.backend and "one plan" in ours.backend and ours.agreement == 100
+    assert (
+        "CPU" in reference.backend and "one launch plan" in ours.backend and ours.agreement == 100
+    )
 
 
 def test_the_interpreter_serves_the_commands(tiny, cli, tmp_path):

@@ -16,7 +16,7 @@ from tokenrt.bundle import GRAPH
 from tokenrt.fused import inline
 from tokenrt.pipeline.models.network import normalise
 from tokenrt.pipeline.stages.check import run_logits
-from tokenrt.pipeline.stages.foreign import adopt
+from tokenrt.pipeline.stages.import_onnx import import_onnx
 from tokenrt.pipeline.stages.rewrite import rewrite
 from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD
 from tokenrt.probe import probe_images
@@ -28,7 +28,7 @@ def rewritten(network, folder, **how):
     """The findings, once the result has matched PyTorch."""
     path = export(network, folder / "network.onnx", **how)
     content, findings = rewrite(
-        adopt(path, None, IMAGENET_MEAN, IMAGENET_STD, None).model.SerializeToString()
+        import_onnx(path, None, IMAGENET_MEAN, IMAGENET_STD, None).model.SerializeToString()
     )
     logits = torch.tensor(run_logits(content, IMAGES))
     expected = network(normalise(IMAGES)).detach()

@@ -1,4 +1,4 @@
-"""The builder, plugin, engine and choice of plan: on stand-ins, and on what is real here."""
+"""The builder, plugin, engine and choice of engine: on stand-ins, and on what is real here."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ from tokenrt.benchmarks.peers import our_bundle
 from tokenrt.bundle import GRAPH, PROBE
 from tokenrt.pipeline import gpu_check
 from tokenrt.probe import Probe
-from tokenrt.race.plans import ensure_plan
+from tokenrt.race.engines import ensure_engine
 from tokenrt.race.records import Trial
 from tokenrt.race.trial import try_candidate
 from tokenrt.timing import Latencies
@@ -55,21 +55,21 @@ def test_the_plugins_carry_a_network_from_any_thread(board, name, precision, out
 def test_auto_throws_out_a_wrong_plugin_and_a_slow_one(board, capsys):
     bundle, board = board("vt")
     board.trt.spoil = lambda kinds, outputs: "Tokenizer" in kinds and outputs["logits"].fill(0)
-    assert ensure_plan(bundle, "tensorrt", board.gpu).record.chosen.kinds == [
+    assert ensure_engine(bundle, "tensorrt", board.gpu).record.chosen.kinds == [
         "ClassMap",
         "Projector",
         "Projector+Tokenizer",
     ]
-    assert "Tokenizer as plugins: it missed the probe" in capsys.readouterr().err
+    assert "Tokenizer as plugins: it failed the probe" in capsys.readouterr().err
     board.milliseconds, board.gpu = lambda trial: len(trial.kinds), gpu.Gpu("Another", 87, "12.6")
-    assert ensure_plan(bundle, "tensorrt", board.gpu).record.chosen.kinds == []
+    assert ensure_engine(bundle, "tensorrt", board.gpu).record.chosen.kinds == []
 
 
 def test_no_plan_is_kept_when_all_miss_or_a_launch_fails(board):
     bundle, board = board("ceit")
     board.cuda.refuse_launches = True
     with pytest.raises(TokenrtError, match=r"(?s)cuLaunchKernelEx failed.*PLUGINS=auto"):
-        ensure_plan(bundle, "tensorrt", board.gpu, "on")
+        ensure_engine(bundle, "tensorrt", board.gpu, "on")
     board.trt.spoil = lambda kinds, outputs: outputs["logits"].fill(np.nan)
     with pytest.raises(TokenrtError, match=r"(?s)not finite.*PRECISION=fp32"):
         tokenrt.load(bundle.folder)
@@ -81,7 +81,7 @@ def test_a_plan_is_reused_until_something_changes(board, capsys):
 
     def ensure():
         library.open_library.cache_clear()
-        return ensure_plan(bundle, "tensorrt", board.gpu, "off").path, capsys.readouterr().err
+        return ensure_engine(bundle, "tensorrt", board.gpu, "off").path, capsys.readouterr().err
 
     path, _ = ensure()
     assert (ensure()[1], board.trt.builds) == ("", 1)
@@ -100,7 +100,7 @@ def test_a_plan_is_for_one_kind_of_board_and_is_probed_on_each_machine(board, ca
     bundle, board = board("ceit")
 
     def ensure(**changes):
-        plan = ensure_plan(bundle, "tensorrt", replace(board.gpu, **changes), "off")
+        plan = ensure_engine(bundle, "tensorrt", replace(board.gpu, **changes), "off")
         return plan.path, board.trt.builds, capsys.readouterr().err
 
     first = ensure()[0]
@@ -123,7 +123,7 @@ def test_a_read_only_bundle_builds_into_the_cache(board, monkeypatch, tmp_path):
     monkeypatch.setattr("os.access", lambda path, mode: Path(path) != bundle.folder)
     before = sorted(bundle.folder.rglob("*"))
     for _ in range(2):
-        plan = ensure_plan(bundle, "tensorrt", board.gpu, "off")
+        plan = ensure_engine(bundle, "tensorrt", board.gpu, "off")
     assert plan.path.is_relative_to(tmp_path / "cache") and board.trt.builds == 1
     assert sorted(bundle.folder.rglob("*")) == before
 
@@ -150,11 +150,11 @@ def test_verbose_shows_the_builders_log(tiny, cli, tmp_path):
 def test_a_false_from_tensorrt_is_an_error(board):
     bundle, board = board("ceit")
     board.trt.refused_ops = {"LayerNormalization"}  # as early parsers may; the build goes round it
-    ensure_plan(bundle, "tensorrt", board.gpu, "off")
+    ensure_engine(bundle, "tensorrt", board.gpu, "off")
     model = tokenrt.load(bundle.folder)
     model.predict(photos(1)[0])
     board.trt.runs_fail = True
-    with pytest.raises(TokenrtError, match="could not run the plan"):
+    with pytest.raises(TokenrtError, match="could not run the engine"):
         model.predict_batch(photos(2))
 
 
@@ -174,7 +174,7 @@ def test_gpu_check_reports_each_engine(board, capsys, monkeypatch):
     board.trt.spoil = lambda kinds, outputs: kinds and outputs["logits"].fill(0)
     assert gpu_check.check_bundle(bundle, board.gpu) == [True, True, False]
     said = capsys.readouterr().out
-    assert "one plan of" in said and "0 reformats" in said and "FAIL" in said
+    assert "one launch plan of" in said and "0 reformats" in said and "FAIL" in said
 
 
 @pytest.mark.slow
@@ -219,7 +219,9 @@ def test_fp32_norms_compute_the_same(tiny, whole):
     bundle = tiny("ceit", "fp16")
     model = with_fp32_norms(graph_for_parser(bundle), whole)
     onnx.checker.check_model(model, full_check=True)
-    assert Probe.decode(bundle.read(PROBE)).miss(CpuBackend(model, exact_fp16=True).run, 1) is None
+    assert (
+        Probe.decode(bundle.read(PROBE)).mismatch(CpuBackend(model, exact_fp16=True).run, 1) is None
+    )
 
 
 @pytest.mark.parametrize("name", ["ceit_t", "vt_fpn_r18"])

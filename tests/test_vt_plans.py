@@ -18,9 +18,9 @@ from tokenrt.bundle import PROBE
 from tokenrt.calib.cost import Costs
 from tokenrt.calib.layers import open_with_layers
 from tokenrt.calib.lower import lower
-from tokenrt.calib.policy import affordable, returned
+from tokenrt.calib.policy import affordable, with_fp16_fallback
 from tokenrt.calib.record import Calibration
-from tokenrt.cli.options import EngineOptions
+from tokenrt.cli.options import BuildOptions
 from tokenrt.kernels.targets import ARCHITECTURES
 from tokenrt.pipeline.models.vt import VTFPN
 from tokenrt.pipeline.request import resolve
@@ -39,7 +39,7 @@ DOWNSAMPLES = [f"layer{at}.0.downsample.0" for at in (2, 3, 4)]
 @pytest.fixture(scope="module")
 def small_fpn(common):
     """The demo segmenter's rewritten graph at a small size, and its stored ranges."""
-    request = resolve(EngineOptions("vt_fpn_r18", size=SMALL), common / "small-fpn" / "bundle")
+    request = resolve(BuildOptions("vt_fpn_r18", size=SMALL), common / "small-fpn" / "bundle")
     return rewritten_graph(request), request.source.stored_ranges()
 
 
@@ -97,7 +97,9 @@ def test_an_int8_backbone_stays_int8_to_its_end(build):
 
 def test_one_fp16_downsample_makes_a_float_writer_and_costs_more_than_its_arithmetic(small_fpn):
     graph, ranges = small_fpn
-    model = lower(graph.content, "int8", ranges.choosing(returned(ranges.choices, DOWNSAMPLES)))
+    model = lower(
+        graph.content, "int8", ranges.choosing(with_fp16_fallback(ranges.choices, DOWNSAMPLES))
+    )
     assert "QuantizeLinear" in float_writers(model.model)["layer1.1.conv2"]
     costs = Costs(*open_with_layers(graph.content))
     cheapest = costs.cheapest()
@@ -121,7 +123,7 @@ def test_the_segmenters_plan_gives_the_graphs_logits_mask_and_confidence(small_f
     """The mix is that of ranges stored by earlier releases, with one layer smoothed by itself."""
     (graph, ranges), images = small_fpn, probe_images((64, 96))[:2]
     if precision == "mixed":
-        choices = returned(ranges.choices, ["layer1.0.conv1", "head", *DOWNSAMPLES])
+        choices = with_fp16_fallback(ranges.choices, ["layer1.0.conv1", "head", *DOWNSAMPLES])
         choices["layer3.1.conv1"] = replace(choices["layer3.1.conv1"], smoothing="0.5")
         ranges, precision = ranges.choosing(choices), "int8"
     model = lower(graph.content, precision, ranges).model
@@ -185,7 +187,7 @@ def test_a_vt_segments_on_either_backbone(board, common, backend):
     with patch.object(tuning, "fastest_choices", lambda chain, *_: fewest_programs(chain.plan)):
         bundle, _ = board("fpn", "int8", batch=1)  # tuning would run it a hundred times
         model = tokenrt.load(bundle.folder, backend)
-    assert ("one plan" if backend == "cuda" else "Level+Convolution+ClassMap") in repr(model)
+    assert ("one launch plan" if backend == "cuda" else "Level+Convolution+ClassMap") in repr(model)
     (frame,) = photos(1)
     result, expected = model.predict(frame), tokenrt.load(bundle.folder, "cpu").predict(frame)
     assert result.mask.dtype == np.uint8 and (result.mask == expected.mask).mean() > 0.9
@@ -199,4 +201,4 @@ def test_random_weights_pass_their_probe_on_the_kernels(build, name, precision):
     probe, model = Probe.decode(bundle.read(PROBE)), graph_of(bundle)
     names = [each.name for each in model.graph.output]
     assert not without_kernel(model)
-    assert probe.miss(lambda images: run_outputs(model, images, names), 1) is None
+    assert probe.mismatch(lambda images: run_outputs(model, images, names), 1) is None

@@ -1,4 +1,4 @@
-"""Checks that an adopted graph, ends and all, gives the answers of the user's own file."""
+"""Checks that an imported graph, ends and all, gives the answers of the user's own file."""
 
 import cv2
 import numpy as np
@@ -6,7 +6,7 @@ import onnx
 
 from tokenrt.backends.cpu import CpuBackend
 from tokenrt.errors import TokenrtError
-from tokenrt.pipeline.canonical.endings import Ending
+from tokenrt.graphs.canonical.endings import Ending
 from tokenrt.preprocess import resize_mask
 from tokenrt.result import Result
 

@@ -11,13 +11,13 @@ from tokenrt.calib.record import Calibration
 from tokenrt.console import stage
 from tokenrt.errors import TokenrtError
 from tokenrt.files import digest
+from tokenrt.graphs.groups import open_graph
 from tokenrt.kernels.plan import Compiled
 from tokenrt.pipeline.request import Request
 from tokenrt.pipeline.stages.graphs import Graph
 from tokenrt.pipeline.stages.kernels import compile_graph
 from tokenrt.pipeline.stages.make_probe import make_probe
 from tokenrt.plugins.compiler import can_compile
-from tokenrt.plugins.groups import open_graph
 from tokenrt.plugins.joining import without_kernel
 from tokenrt.probe import probe_images
 
@@ -30,15 +30,15 @@ def assemble(
     source, precision = request.source, request.precision
     images, notes = probe_images(graph.size), list(graph.notes)
     with stage(f"Converting to {precision} and making the probe"):
-        wide = set(calibration.wide)
+        keep_fp32 = set(calibration.keep_fp32)
         if precision != "fp32":
-            wide.update(overflowing_nodes(open_graph(graph.content), images))
-        lowered = lower(graph.content, precision, replace(calibration, wide=sorted(wide)))
+            keep_fp32.update(overflowing_nodes(open_graph(graph.content), images))
+        lowered = lower(graph.content, precision, replace(calibration, keep_fp32=sorted(keep_fp32)))
         files = {bundle.GRAPH: lowered.model.SerializeToString()}
         probe = make_probe(graph.content, files[bundle.GRAPH], images, precision)
-    if wide:
+    if keep_fp32:
         unfused = f", and {', '.join(lowered.unfused)} native" if lowered.unfused else ""
-        notes.append(f"{len(wide)} nodes would overflow FP16, so they stay FP32{unfused}.")
+        notes.append(f"{len(keep_fp32)} nodes would overflow FP16, so they stay FP32{unfused}.")
     if probe.tolerance > WEAK_PROBE and precision == "fp16":
         raise TokenrtError(
             "FP16 is too coarse for this network: its answers change. Use PRECISION=fp32."

@@ -53,7 +53,7 @@ def ready_calibration(request: Request, previous: Calibration | None) -> Calibra
         return previous
     if stored := source.stored_ranges():
         stored = replace(stored, weights=source.weights.digest)
-        return stored if request.precision == "int8" else Calibration(wide=stored.wide)
+        return stored if request.precision == "int8" else Calibration(keep_fp32=stored.keep_fp32)
     if request.precision == "int8":
         raise TokenrtError(
             f"{source.weights.name} carries no activation ranges, and INT8 needs them. "
@@ -71,13 +71,13 @@ def new_calibration(request: Request, graph: Graph) -> Calibration:
 
 def _measure(request: Request, graph: Graph) -> Calibration:
     from tokenrt.calib.overflow import overflowing_nodes
-    from tokenrt.plugins.groups import open_graph
+    from tokenrt.graphs.groups import open_graph
 
     options, resize = request.options, request.resize_for(graph.task)
     sample = sample_images(options.calib, resize, graph.size) if options.calib else None
     if request.precision == "fp16":
         images = list(sample.images) if sample else []
-        return Calibration(wide=overflowing_nodes(open_graph(graph.content), images))
+        return Calibration(keep_fp32=overflowing_nodes(open_graph(graph.content), images))
     data = _labelled(request.data, graph) if request.data else None
 
     from tokenrt.calib import budget, policy

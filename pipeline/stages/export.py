@@ -8,13 +8,13 @@ import onnx_graphsurgeon as gs
 import torch
 
 from tokenrt.fused import OPSET
-from tokenrt.pipeline.canonical import canonicalise
-from tokenrt.pipeline.canonical.endings import Ending
-from tokenrt.pipeline.canonical.ends import give_results, take_pixels
+from tokenrt.graphs.canonical import canonicalise
+from tokenrt.graphs.canonical.endings import Ending
+from tokenrt.graphs.canonical.ends import give_results, take_pixels
+from tokenrt.graphs.groups import OpenGraph, close_graph
 from tokenrt.pipeline.catalogue import ModelSpec
 from tokenrt.pipeline.models.network import Network, new_network, normalise
 from tokenrt.pipeline.stages.check import check_images, check_same
-from tokenrt.plugins.groups import OpenGraph, close_graph
 from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size
 from tokenrt.probe import probe_images
 

@@ -9,7 +9,7 @@ from filelock import FileLock
 from tokenrt.errors import TokenrtError
 from tokenrt.files import digest
 from tokenrt.pipeline.imagenet import imagenet_labels
-from tokenrt.pipeline.request import Request, Source
+from tokenrt.pipeline.request import ModelSource, Request
 from tokenrt.pipeline.stages.cache import cached, code_digest
 from tokenrt.preprocess import Size, Task
 
@@ -27,12 +27,12 @@ class Graph:
     notes: list[str]
 
 
-def export_key(source: Source) -> str:
+def export_key(source: ModelSource) -> str:
     described = (source.size, source.labels, source.mean, source.std, source.task)
     return digest(source.model, source.weights.digest, described, code_digest("export"))
 
 
-def rewrite_key(source: Source) -> str:
+def rewrite_key(source: ModelSource) -> str:
     return digest(export_key(source), code_digest("rewrite"))
 
 
@@ -64,7 +64,7 @@ def rewritten_graph(request: Request) -> Graph:
     return replace(exported, content=content, notes=[*facts["notes"], *exported.notes])
 
 
-def _export(source: Source) -> tuple[bytes, dict[str, Any]]:
+def _export(source: ModelSource) -> tuple[bytes, dict[str, Any]]:
     from tokenrt.pipeline.stages.check import has_fixed_batch, input_size
 
     notes, multi_label, added = [], False, []
@@ -80,17 +80,17 @@ def _export(source: Source) -> tuple[bytes, dict[str, Any]]:
             )
         model, labels = export_network(network), network.labels
     else:
-        from tokenrt.pipeline.stages.foreign import adopt
+        from tokenrt.pipeline.stages.import_onnx import import_onnx
 
         assert source.path
-        adopted = adopt(source.path, source.size, source.mean, source.std, source.task)
+        imported = import_onnx(source.path, source.size, source.mean, source.std, source.task)
         model, multi_label, added = (
-            adopted.model,
-            adopted.multi_label or adopted.adds_none,
-            ["none"] * adopted.adds_none,
+            imported.model,
+            imported.multi_label or imported.adds_none,
+            ["none"] * imported.adds_none,
         )
-        labels = [f"class {index}" for index in range(adopted.classes - len(added))]
-        notes.append(f"The file ends in {adopted.ends_in}, and the bundle gives its answers.")
+        labels = [f"class {index}" for index in range(imported.classes - len(added))]
+        notes.append(f"The file ends in {imported.ends_in}, and the bundle gives its answers.")
         mean, std = (",".join(f"{v:g}" for v in each) for each in (source.mean, source.std))
         notes.append(f"It is fed RGB in 0 to 1, less MEAN={mean}, over STD={std}.")
         if added:

@@ -14,7 +14,7 @@ from filelock import FileLock
 from tokenrt.bundle import MANIFEST, PRECISION
 from tokenrt.errors import TokenrtError
 from tokenrt.files import check_not_inputs, file_digest, write_whole
-from tokenrt.race.records import LOCK, SCRATCH, PlanRecord
+from tokenrt.race.records import LOCK, SCRATCH, EngineRecord
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
@@ -43,17 +43,17 @@ def check_destination(folder: Path, inputs: Iterable[Path]) -> None:
     check_not_inputs(listed, inputs)
 
 
-def publish(folder: Path, files: Mapping[str, bytes], keep_plans: bool) -> None:
+def publish(folder: Path, files: Mapping[str, bytes], keep_engines: bool) -> None:
     staging = _beside(folder, "new")
     shutil.rmtree(staging, ignore_errors=True)
     if not folder.exists():
         _stage(folder, staging, files, set())
         staging.rename(folder)
         return
-    with FileLock(folder / LOCK):  # no plan is being built from the old one
+    with FileLock(folder / LOCK):  # no engine is being built from the old one
         # A precision file that is not ours has been kept as a copy, or taken over.
         ours = {*_bundle_files(folder), folder / PRECISION, folder / SCRATCH}
-        _stage(folder, staging, files, ours | (set() if keep_plans else _plan_files(folder)))
+        _stage(folder, staging, files, ours | (set() if keep_engines else _engine_files(folder)))
         try:
             if not _exchange(staging, folder):  # network file systems cannot
                 folder.rename(_beside(folder, "old"))
@@ -98,14 +98,14 @@ def _bundle_files(folder: Path) -> set[Path]:
     return {folder / name for name in (MANIFEST, *listing.files)}
 
 
-def _plan_files(folder: Path) -> set[Path]:
+def _engine_files(folder: Path) -> set[Path]:
     found = set()
     for path in folder.glob("*.plan.json"):
         with suppress(OSError, UnicodeDecodeError, msgspec.MsgspecError):
-            record = msgspec.json.decode(path.read_bytes(), type=PlanRecord)
+            record = msgspec.json.decode(path.read_bytes(), type=EngineRecord)
             found.add(path)
-            if file_digest(plan := path.with_suffix("")) == record.digest:
-                found.add(plan)
+            if file_digest(engine := path.with_suffix("")) == record.digest:
+                found.add(engine)
     return found
 
 

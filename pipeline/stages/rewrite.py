@@ -2,11 +2,11 @@
 
 import onnx
 
-from tokenrt.pipeline.canonical import simplify
+from tokenrt.graphs.canonical import simplify
+from tokenrt.graphs.groups import close_graph, open_graph
+from tokenrt.graphs.protos import infer_shapes
 from tokenrt.pipeline.stages.check import check_images, check_same, input_size, run_logits
 from tokenrt.plugins.fusion import Findings, fuse
-from tokenrt.plugins.graphs import infer_shapes
-from tokenrt.plugins.groups import close_graph, open_graph
 
 
 def rewrite(exported: bytes) -> tuple[bytes, Findings]:

@@ -97,7 +97,7 @@ def save_with_ranges(network: Network, images: list[Path], out: Path) -> None:
         rewritten = rewrite(export_network(stored).SerializeToString())[0]
         calibration = replace(calibrate(rewritten, sample.images), images=sample.fingerprints)
         say(f"  {calibration.verdict}")
-        save_network(replace(stored, ranges=msgspec.to_builtins(calibration)), out)
+        save_network(replace(stored, ranges=msgspec.json.decode(calibration.encode())), out)
 
 
 def _survey(dataset: Dataset) -> tuple[str, np.ndarray]:

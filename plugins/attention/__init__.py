@@ -1,4 +1,3 @@
 """Attention: `x + project(self_attention(qkv(LayerNorm(x))))`."""
 
 KIND = "Attention"
-WIDE: frozenset[str] = frozenset()

@@ -5,18 +5,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from tokenrt.graphs.groups import Definition, Group
+from tokenrt.graphs.nodes import epsilon_of, integers
 from tokenrt.plugins.attention import KIND
 from tokenrt.plugins.attention_matching import heads_at
-from tokenrt.plugins.graphs import integers
-from tokenrt.plugins.groups import Definition, Group
-from tokenrt.plugins.matching import (
-    Match,
-    define_norm,
-    epsilon_of,
-    expect_norm,
-    expect_residual,
-    linear_before,
-)
+from tokenrt.plugins.matching import Match, define_norm, expect_norm, expect_residual, linear_before
 
 
 def match(node: gs.Node) -> Match | None:

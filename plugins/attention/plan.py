@@ -3,15 +3,15 @@
 from tokenrt.fused import FusedNode
 from tokenrt.plugins.planning import Planner, View
 from tokenrt.plugins.steps.attention import attend_and_project, in_base_two
-from tokenrt.plugins.steps.layers import Layer, norm_of
+from tokenrt.plugins.steps.layers import PackedLayer, norm_of
 from tokenrt.plugins.steps.products import Finish, normalised_linear
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     (x,) = inputs
-    layer = in_base_two(Layer.read(node, "qkv").after(*norm_of(node, "norm")), x.width)
+    layer = in_base_two(PackedLayer.read(node, "qkv").after(*norm_of(node, "norm")), x.width)
     qkv = planner.scratch(x.rows, 3 * x.width)
     normalised_linear(planner, layer, x, qkv, node.attributes["epsilon"], Finish())
     queries, keys, values = (qkv.columns(at * x.width, x.width) for at in range(3))
-    heads, project = int(node.attributes["heads"]), Layer.read(node, "project")
+    heads, project = int(node.attributes["heads"]), PackedLayer.read(node, "project")
     attend_and_project(planner, (queries, keys, values), heads, project, x, output)

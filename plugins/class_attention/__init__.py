@@ -1,4 +1,3 @@
 """ClassAttention: attention in which one token asks, and that token alone comes out."""
 
 KIND = "ClassAttention"
-WIDE: frozenset[str] = frozenset()

@@ -4,15 +4,14 @@ from dataclasses import replace
 
 import onnx_graphsurgeon as gs
 
+from tokenrt.graphs.groups import Definition, Group
+from tokenrt.graphs.nodes import epsilon_of, integers
 from tokenrt.plugins.attention_matching import heads_at
 from tokenrt.plugins.class_attention import KIND
-from tokenrt.plugins.graphs import integers
-from tokenrt.plugins.groups import Definition, Group
 from tokenrt.plugins.matching import (
     Match,
     define_norm,
     define_tokens,
-    epsilon_of,
     expect,
     expect_norm,
     linear_before,

@@ -3,14 +3,14 @@
 from tokenrt.fused import FusedNode
 from tokenrt.plugins.planning import Planner, View
 from tokenrt.plugins.steps.attention import attend_and_project, in_base_two
-from tokenrt.plugins.steps.layers import Layer, norm_of
+from tokenrt.plugins.steps.layers import PackedLayer, norm_of
 from tokenrt.plugins.steps.products import normalised_linears
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     (x,), asker = inputs, int(node.attributes["asker"])
     layers = {
-        role: Layer.read(node, role, shares_with="key").after(*norm_of(node, "norm"))
+        role: PackedLayer.read(node, role, shares_with="key").after(*norm_of(node, "norm"))
         for role in ("query", "key", "value")
     }
     layers["query"] = in_base_two(layers["query"], x.width)
@@ -21,6 +21,6 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
         node.attributes["epsilon"],
     )
     query = made["query"].lines(asker if made["query"].rows > 1 else 0, 1)
-    heads, project = int(node.attributes["heads"]), Layer.read(node, "project")
+    heads, project = int(node.attributes["heads"]), PackedLayer.read(node, "project")
     qkv = query, made["key"], made["value"]
     attend_and_project(planner, qkv, heads, project, x.lines(asker, 1), output)

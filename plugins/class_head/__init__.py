@@ -1,4 +1,3 @@
 """ClassHead: for one token, `head(LayerNorm(x + project(gelu(expand(LayerNorm(x))))))`."""
 
 KIND = "ClassHead"
-WIDE: frozenset[str] = frozenset()

@@ -2,14 +2,13 @@
 
 import onnx_graphsurgeon as gs
 
+from tokenrt.graphs.groups import Definition, Group
+from tokenrt.graphs.nodes import epsilon_of, integers, producer
 from tokenrt.plugins.class_head import KIND
-from tokenrt.plugins.graphs import integers, producer
-from tokenrt.plugins.groups import Definition, Group
 from tokenrt.plugins.matching import (
     Match,
     NearMissError,
     define_norm,
-    epsilon_of,
     expect,
     expect_linear,
     expect_norm,

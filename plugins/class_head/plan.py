@@ -2,16 +2,16 @@
 
 from tokenrt.fused import FusedNode
 from tokenrt.plugins.planning import Planner, View
-from tokenrt.plugins.steps.layers import Layer, norm_of
+from tokenrt.plugins.steps.layers import PackedLayer, norm_of
 from tokenrt.plugins.steps.products import Finish, linear, normalised_linear
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     (x,), epsilon = inputs, node.attributes["epsilon"]
-    expand = Layer.read(node, "expand").after(*norm_of(node, "norm"))
-    project = Layer.read(node, "project")
+    expand = PackedLayer.read(node, "expand").after(*norm_of(node, "norm"))
+    project = PackedLayer.read(node, "project")
     hidden, token = planner.scratch(1, expand.outputs, project.dtype), planner.scratch(1, x.width)
     normalised_linear(planner, expand, x, hidden, epsilon, Finish(gelu=True, then=project))
     linear(planner, project, hidden, token, Finish(residual=x))
-    head = Layer.read(node, "head").after(*norm_of(node, "last_norm"))
+    head = PackedLayer.read(node, "head").after(*norm_of(node, "last_norm"))
     normalised_linear(planner, head, token, output, node.attributes["last_epsilon"], Finish())

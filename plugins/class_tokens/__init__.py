@@ -5,4 +5,3 @@ is left.
 """
 
 KIND = "ClassTokens"
-WIDE: frozenset[str] = frozenset()

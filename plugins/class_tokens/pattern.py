@@ -3,17 +3,10 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from tokenrt.graphs.groups import Definition, Group
+from tokenrt.graphs.nodes import constant_operand, epsilon_of, producer, sole_reader
 from tokenrt.plugins.class_tokens import KIND
-from tokenrt.plugins.graphs import constant_operand, producer, sole_reader
-from tokenrt.plugins.groups import Definition, Group
-from tokenrt.plugins.matching import (
-    Match,
-    define_norm,
-    define_tokens,
-    epsilon_of,
-    expect_norm,
-    picked_token,
-)
+from tokenrt.plugins.matching import Match, define_norm, define_tokens, expect_norm, picked_token
 
 
 def match(node: gs.Node) -> Match | None:

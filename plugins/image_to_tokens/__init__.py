@@ -1,5 +1,4 @@
 """ImageToTokens: uint8 pixels through CeiT's stem, to tokens with the class token and positions."""
 
 KIND = "ImageToTokens"
-WIDE: frozenset[str] = frozenset()
 RESCALED = frozenset({"stem", "pool", "patches"})

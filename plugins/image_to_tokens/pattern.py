@@ -4,8 +4,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from tokenrt.plugins.graphs import constant_operand, integers, is_constant, producer, sole_reader
-from tokenrt.plugins.groups import Definition, Group
+from tokenrt.graphs.groups import Definition, Group
+from tokenrt.graphs.nodes import constant_operand, integers, is_constant, producer, sole_reader
 from tokenrt.plugins.image_to_tokens import KIND
 from tokenrt.plugins.matching import Match, NearMissError, as_linear, next_node
 from tokenrt.plugins.steps.stem import CHANNELS, POOLING

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenrt.fused import FusedNode
 from tokenrt.plugins.planning import Planner, View
-from tokenrt.plugins.steps.layers import Layer
+from tokenrt.plugins.steps.layers import PackedLayer
 from tokenrt.plugins.steps.products import PATCH_TILES, Finish, Windows, convolution
 from tokenrt.plugins.steps.stem import max_pool, stem_layer, stem_step
 
@@ -15,7 +15,7 @@ LARGEST_STORED = 2**15
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     height, width, _ = node.inputs[0].shape
-    stem, patches = _within_range(stem_layer(node), Layer.read(node, "patches"))
+    stem, patches = _within_range(stem_layer(node), PackedLayer.read(node, "patches"))
     features = planner.scratch(height * width // 4, stem.outputs, patches.dtype)
     pooled = planner.scratch(features.rows // 4, stem.outputs, patches.dtype)
     stem_step(planner, stem, inputs[0], (height, width), features, Finish())
@@ -25,7 +25,7 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
     convolution(planner, patches, pooled, output, windows, PATCH_TILES, finish)
 
 
-def _within_range(stem: Layer, patches: Layer) -> tuple[Layer, Layer]:
+def _within_range(stem: PackedLayer, patches: PackedLayer) -> tuple[PackedLayer, PackedLayer]:
     """The stem writes the next layer's operand, since pooling commutes with a positive gain.
 
     At FP16, a channel that any image could overflow is shrunk, and the next weights grow to match.
@@ -42,7 +42,7 @@ def _within_range(stem: Layer, patches: Layer) -> tuple[Layer, Layer]:
     return _as_fp16(stem), _as_fp16(patches)
 
 
-def _as_fp16(layer: Layer) -> Layer:
+def _as_fp16(layer: PackedLayer) -> PackedLayer:
     """Wider weights, whose size goes into the scale."""
     if layer.weight.dtype in (np.int8, np.float16):
         return layer

@@ -1,4 +1,3 @@
 """LeFF: `x + LeFF(LayerNorm(x))`, with the class token's bypass and the layout changes."""
 
 KIND = "LeFF"
-WIDE: frozenset[str] = frozenset()

@@ -2,8 +2,8 @@
 
 import onnx_graphsurgeon as gs
 
-from tokenrt.plugins.graphs import LAYOUT_OPS, integers, is_constant, producer, source
-from tokenrt.plugins.groups import Definition, Group
+from tokenrt.graphs.groups import Definition, Group
+from tokenrt.graphs.nodes import LAYOUT_OPS, epsilon_of, integers, is_constant, producer, source
 from tokenrt.plugins.leff import KIND
 from tokenrt.plugins.matching import (
     PICKS,
@@ -12,7 +12,6 @@ from tokenrt.plugins.matching import (
     as_linear,
     define_norm,
     define_tokens,
-    epsilon_of,
     expect,
     expect_linear,
     expect_norm,

@@ -14,7 +14,7 @@ from tokenrt.plugins.planning import (
     dividing,
     tiles,
 )
-from tokenrt.plugins.steps.layers import Layer, norm_of
+from tokenrt.plugins.steps.layers import PackedLayer, norm_of
 from tokenrt.plugins.steps.norms import class_token_parameters
 from tokenrt.plugins.steps.products import Finish, linear, normalised_linear
 
@@ -26,8 +26,12 @@ ROUNDER = 1536  # from 1024 to 2048, FP16 holds the whole numbers and nothing el
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     (x,), epsilon = inputs, node.attributes["epsilon"]
     height, width = (int(node.attributes[f"grid_{side}"]) for side in ("height", "width"))
-    expand = Layer.read(node, "expand").after(*norm_of(node, "norm"))
-    project, depth, patches = Layer.read(node, "project"), expand.outputs, x.lines(1, x.rows - 1)
+    expand = PackedLayer.read(node, "expand").after(*norm_of(node, "norm"))
+    project, depth, patches = (
+        PackedLayer.read(node, "project"),
+        expand.outputs,
+        x.lines(1, x.rows - 1),
+    )
     expanded = planner.scratch(patches.rows, depth)
     mixed = planner.scratch(patches.rows, depth, project.dtype)
     normalised_linear(planner, expand, patches, expanded, epsilon, Finish(gelu=True))
@@ -64,7 +68,7 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
     linear(planner, project, mixed, output.lines(1, patches.rows), Finish(last_gelu, patches))
 
 
-def _operand(project: Layer) -> np.ndarray:
+def _operand(project: PackedLayer) -> np.ndarray:
     """FP16, for the quick rounding, if it holds the gain and a shift of whole steps; else FP32."""
     gain, shift = project.operand
     steps = np.rint(shift)

@@ -23,7 +23,7 @@ from tokenrt.plugins.planning import (
     tiles,
 )
 from tokenrt.plugins.projector.plan import token_sizes
-from tokenrt.plugins.steps.layers import Layer, norm_of
+from tokenrt.plugins.steps.layers import PackedLayer, norm_of
 from tokenrt.plugins.steps.products import (
     MAP_TILES,
     Finish,
@@ -54,7 +54,7 @@ def convolve(planner: Planner, node: FusedNode, inputs: list[View], output: View
         finish = replace(
             finish, residual=inputs[1], residual_gain=None if (gain == 1).all() else gain
         )
-    layer = _to_stored(node, Layer.read(node, "conv"))
+    layer = _to_stored(node, PackedLayer.read(node, "conv"))
     convolution(planner, layer, inputs[0], output, windows, MAP_TILES, finish)
 
 
@@ -64,7 +64,7 @@ def pool(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
 
 
 def project(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
-    layer = Layer.read(node, "linear")
+    layer = PackedLayer.read(node, "linear")
     if "epsilon" in node.attributes:
         layer, epsilon = layer.after(*norm_of(node, "norm")), node.attributes["epsilon"]
         normalised_linear(planner, layer, inputs[0], output, epsilon, Finish(), few=True)
@@ -89,14 +89,16 @@ def tokenizers(planner: Planner, node: FusedNode, inputs: list[View], output: Vi
     # Each output's weights are brought near 1, where FP16 keeps all their digits.
     weight = np.pad(weight, ((0, blocks.width - len(weight)), (0, 0))).T
     size, nothing = 2.0 ** np.frexp(np.abs(weight).max(1))[1], np.zeros(blocks.width)
-    layer = Layer((weight.T / size).T.astype(np.float16), size, 0 * size, nothing + 1, nothing)
+    layer = PackedLayer(
+        (weight.T / size).T.astype(np.float16), size, 0 * size, nothing + 1, nothing
+    )
     bias = planner.constant(np.repeat(biases, output.rows // len(inputs), 0))
     linear(planner, layer, blocks, output, Finish(residual=bias), few=True)
 
 
 def level(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     (source, keys, values, *coarse), (depth, height, width) = inputs, node.inputs[0].shape
-    lateral, scale = Layer.read(node, "lateral"), np.array([_scale(node, 0)], np.float32)
+    lateral, scale = PackedLayer.read(node, "lateral"), np.array([_scale(node, 0)], np.float32)
     arguments = {
         "source": source,
         "step_size": planner.constant(scale) if source.dtype == "int8" else None,
@@ -206,7 +208,7 @@ def _output_gain(node: FusedNode) -> np.ndarray:
     return node.constants.get("output.operand", np.ones((2, node.output.shape[0])))[0]
 
 
-def _to_stored(node: FusedNode, layer: Layer) -> Layer:
+def _to_stored(node: FusedNode, layer: PackedLayer) -> PackedLayer:
     return layer.scaled(_output_gain(node)) if node.output.dtype == "int8" else layer
 
 

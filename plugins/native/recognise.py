@@ -4,7 +4,7 @@ from graphlib import TopologicalSorter
 
 from onnx import NodeProto
 
-from tokenrt.fused import WIDE
+from tokenrt.fused import KEEPS_FP32
 from tokenrt.plugins.native import backbone, decoder, neck
 from tokenrt.plugins.native.typed import Read, TypedGraph, Wired
 
@@ -28,8 +28,8 @@ def recognise(graph: TypedGraph) -> tuple[list[Wired], list[NodeProto]]:
     ops: list[Wired] = []
     nodes = list(graph.model.graph.node)
     # Ops hand each other FP16, which a graph that is partly FP32 for its range cannot afford.
-    is_wide = any(each.key == WIDE for each in graph.model.metadata_props)
-    for recognisers in () if is_wide else PASSES:
+    keeps_fp32 = any(each.key == KEEPS_FP32 for each in graph.model.metadata_props)
+    for recognisers in () if keeps_fp32 else PASSES:
         for node in nodes:
             for recogniser in recognisers:
                 if node.name not in graph.covered and (op := recogniser(graph, node)):

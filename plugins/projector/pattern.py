@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from tokenrt.plugins.graphs import add_node, integers, lengths, producer, source
-from tokenrt.plugins.groups import Definition, Group
+from tokenrt.graphs.groups import Definition, Group
+from tokenrt.graphs.nodes import add_node, integers, lengths, producer, source
 from tokenrt.plugins.map_matching import (
     check_sizes,
     find_map,

@@ -18,14 +18,14 @@ from tokenrt.plugins.planning import (
     power_of_two,
     tiles,
 )
-from tokenrt.plugins.steps.layers import Layer
+from tokenrt.plugins.steps.layers import PackedLayer
 from tokenrt.plugins.steps.products import FEW_ROWS, Finish, linear
 
 # (queries, keys, stages, what it suits)
 SHAPES = ((64, 128, 3, IDLE), (64, 64, 2, BUSY), (128, 64, 2, BUSY), (128, 32, 3, FULL))
 
 
-def in_base_two(layer: Layer, queries: int) -> Layer:
+def in_base_two(layer: PackedLayer, queries: int) -> PackedLayer:
     """The kernels' softmax takes powers of 2, so the layer's first outputs gain log2(e)."""
     gain = np.where(np.arange(layer.outputs) < queries, log2(e), 1)
     return layer.scaled(gain).with_scale_in_weights()
@@ -35,7 +35,7 @@ def attend_and_project(
     planner: Planner,
     qkv: tuple[View, View, View],
     heads: int,
-    project: Layer,
+    project: PackedLayer,
     residual: View,
     out: View,
 ) -> None:

@@ -9,7 +9,7 @@ from tokenrt.fused import FusedNode
 
 
 @dataclass(frozen=True)
-class Layer:
+class PackedLayer:
     """`(operand @ weight.T) * scale + bias`, where the operand is `input * gain + shift`."""
 
     weight: np.ndarray  # (outputs, [height, width,] inputs): INT8 or FP16
@@ -19,7 +19,7 @@ class Layer:
     shift: np.ndarray
 
     @classmethod
-    def read(cls, node: FusedNode, role: str, shares_with: str = "") -> "Layer":
+    def read(cls, node: FusedNode, role: str, shares_with: str = "") -> "PackedLayer":
         """Two layers that read one tensor have one quantiser, which is named after the first."""
 
         def part(name: str, default: float) -> np.ndarray:
@@ -37,7 +37,7 @@ class Layer:
         return replace(layer, scale=scale, gain=layer.gain / step, shift=layer.shift / step)
 
     @classmethod
-    def stacked(cls, layers: Sequence["Layer"]) -> "Layer":
+    def stacked(cls, layers: Sequence["PackedLayer"]) -> "PackedLayer":
         """Layers that have one operand, as one with all their outputs."""
         scales = [each.scale for each in layers if each.scale is not None]
         return replace(
@@ -60,19 +60,19 @@ class Layer:
         """(2, inputs) FP32: the gain and the shift."""
         return np.array([self.gain, self.shift], np.float32)
 
-    def has_operand_of(self, other: "Layer") -> bool:
+    def has_operand_of(self, other: "PackedLayer") -> bool:
         return self.dtype == other.dtype and np.array_equal(self.operand, other.operand)
 
-    def after(self, gain: np.ndarray, shift: np.ndarray) -> "Layer":
+    def after(self, gain: np.ndarray, shift: np.ndarray) -> "PackedLayer":
         """The layer that takes `x` where this one takes `x * gain + shift`."""
         return replace(self, gain=self.gain * gain, shift=self.shift + self.gain * shift)
 
-    def scaled(self, gain: np.ndarray, shift: np.ndarray | float = 0) -> "Layer":
+    def scaled(self, gain: np.ndarray, shift: np.ndarray | float = 0) -> "PackedLayer":
         """Its outputs become `y * gain + shift`."""
         scale = gain * (np.ones(self.outputs) if self.scale is None else self.scale)
         return replace(self, scale=scale, bias=self.bias * gain + shift)
 
-    def with_scale_in_weights(self) -> "Layer":
+    def with_scale_in_weights(self) -> "PackedLayer":
         """At FP16 this saves the kernel a load. The scale must be near 1."""
         if self.dtype == "int8" or self.scale is None:
             return self

@@ -24,7 +24,7 @@ from tokenrt.plugins.planning import (
     dividing,
     tiles,
 )
-from tokenrt.plugins.steps.layers import Layer
+from tokenrt.plugins.steps.layers import PackedLayer
 from tokenrt.plugins.steps.norms import halves, normalise
 
 FEW_ROWS = 16  # an image's: class tokens, whose steps are too short to be worth a choice
@@ -80,13 +80,13 @@ class Finish:
     residual: View | None = None
     residual_gain: np.ndarray | None = None
     relu: bool = False
-    then: Layer | None = None  # the layer whose operand the result is
+    then: PackedLayer | None = None  # the layer whose operand the result is
 
 
 class Product:
     """One layer with its output."""
 
-    def __init__(self, planner: Planner, layer: Layer, out: View, finish: Finish) -> None:
+    def __init__(self, planner: Planner, layer: PackedLayer, out: View, finish: Finish) -> None:
         self.layer, self.out, self.depth = layer, out, layer.weight[0].size
         self.padded = 16 if layer.outputs <= 16 else tiles(layer.outputs, 32) * 32
         residual, then = finish.residual, finish.then
@@ -173,7 +173,7 @@ class Product:
 
 def convolution(
     planner: Planner,
-    layer: Layer,
+    layer: PackedLayer,
     source: View,
     out: View,
     windows: Windows,
@@ -185,7 +185,7 @@ def convolution(
 
 
 def linear(
-    planner: Planner, layer: Layer, source: View, out: View, finish: Finish, few: bool = False
+    planner: Planner, layer: PackedLayer, source: View, out: View, finish: Finish, few: bool = False
 ) -> None:
     """`source` is the layer's operand already. `few` rows are not worth a choice."""
     product = Product(planner, layer, out, finish)
@@ -201,7 +201,7 @@ def linear(
 
 def normalised_linear(
     planner: Planner,
-    layer: Layer,
+    layer: PackedLayer,
     source: View,
     out: View,
     epsilon: float,
@@ -234,7 +234,7 @@ def normalised_linear(
 
 def normalised_linears(
     planner: Planner,
-    layers: Mapping[str, Layer],
+    layers: Mapping[str, PackedLayer],
     source: Callable[[list[str]], View],
     epsilon: float,
     few: bool = False,
@@ -244,7 +244,7 @@ def normalised_linears(
     while waiting:
         first = next(iter(waiting.values()))
         roles = [role for role, each in waiting.items() if each.has_operand_of(first)]
-        layer, rows = Layer.stacked([waiting.pop(role) for role in roles]), source(roles)
+        layer, rows = PackedLayer.stacked([waiting.pop(role) for role in roles]), source(roles)
         out = planner.scratch(rows.rows, layer.outputs)
         normalised_linear(planner, layer, rows, out, epsilon, Finish(), few)
         made |= {

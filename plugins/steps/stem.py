@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenrt.fused import FusedNode
 from tokenrt.plugins.planning import BATCH, BUSY, FULL, IDLE, Planner, Step, Tactic, View, call
-from tokenrt.plugins.steps.layers import Layer
+from tokenrt.plugins.steps.layers import PackedLayer
 from tokenrt.plugins.steps.products import STEM_TILES, Finish, Windows, convolution
 from tokenrt.preprocess import Size
 
@@ -14,14 +14,14 @@ CHANNELS = (32, 64, 128)
 POOLING = {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [2, 2]}
 
 
-def stem_layer(node: FusedNode) -> Layer:
+def stem_layer(node: FusedNode) -> PackedLayer:
     """The one that takes the bytes themselves."""
     centre, scale = (node.constants[f"pixels.{each}"].ravel() for each in ("centre", "scale"))
-    return Layer.read(node, "stem").after(scale, -centre.astype(np.float64) * scale)
+    return PackedLayer.read(node, "stem").after(scale, -centre.astype(np.float64) * scale)
 
 
 def stem_step(
-    planner: Planner, stem: Layer, images: View, size: Size, out: View, finish: Finish
+    planner: Planner, stem: PackedLayer, images: View, size: Size, out: View, finish: Finish
 ) -> None:
     windows = Windows(size[0] // 2 + 3, size[1] // 2 + 3)
     blocks = planner.scratch(windows.height * windows.width, 16, stem.dtype)

@@ -1,4 +1,3 @@
 """TokenTransformer: VT's transformer, with one head, no value projection, and ReLU in its MLP."""
 
 KIND = "TokenTransformer"
-WIDE: frozenset[str] = frozenset()

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import onnx_graphsurgeon as gs
 
-from tokenrt.plugins.graphs import producer
-from tokenrt.plugins.groups import Definition, Group
+from tokenrt.graphs.groups import Definition, Group
+from tokenrt.graphs.nodes import epsilon_of, producer
 from tokenrt.plugins.matching import (
     Match,
     NearMissError,
     define_norm,
-    epsilon_of,
     expect,
     expect_linear,
     expect_norm,

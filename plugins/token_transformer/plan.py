@@ -4,7 +4,7 @@ from math import gcd
 
 from tokenrt.fused import FusedNode
 from tokenrt.plugins.planning import Planner, Step, Tactic, View, call, dividing, power_of_two
-from tokenrt.plugins.steps.layers import Layer, norm_of
+from tokenrt.plugins.steps.layers import PackedLayer, norm_of
 from tokenrt.plugins.steps.norms import normalise
 from tokenrt.plugins.steps.products import Finish, linear, normalised_linear, normalised_linears
 
@@ -12,7 +12,7 @@ from tokenrt.plugins.steps.products import Finish, linear, normalised_linear, no
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     (x,), epsilon, second = inputs, node.attributes["epsilon"], node.attributes["second_epsilon"]
     norm, second_norm = norm_of(node, "norm"), norm_of(node, "second_norm")
-    layers = {role: Layer.read(node, role, "key").after(*norm) for role in ("key", "query")}
+    layers = {role: PackedLayer.read(node, role, "key").after(*norm) for role in ("key", "query")}
     made = normalised_linears(planner, layers, lambda _: x, epsilon, few=True)
     keys, queries = made["key"], made["query"]
     mixed, residual = planner.scratch(x.rows, x.width), planner.scratch(x.rows, x.width)
@@ -39,7 +39,10 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
     )
     again = normalise(mixed, planner.constant(second_norm), residual, second, idle=True)
     planner.steps += [Step(x.rows, [Tactic([each])]) for each in (attend, again)]
-    expand, project = Layer.read(node, "expand").after(*second_norm), Layer.read(node, "project")
+    expand, project = (
+        PackedLayer.read(node, "expand").after(*second_norm),
+        PackedLayer.read(node, "project"),
+    )
     hidden, finish = (
         planner.scratch(x.rows, expand.outputs, project.dtype),
         Finish(relu=True, then=project),

@@ -15,7 +15,7 @@ __all__ = ["TokenrtError", "load"]
 
 
 def load(bundle: str | Path, backend: str = "auto") -> Model:
-    """Open a bundle on the best backend, building and checking its plan the first time."""
+    """Open a bundle on the best backend, building and checking its engine the first time."""
     from tokenrt.backends import open_backend
     from tokenrt.bundle import open_bundle
     from tokenrt.model import Model

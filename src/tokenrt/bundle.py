@@ -1,4 +1,4 @@
-"""A bundle: the portable folder that the host makes and the device turns into a plan."""
+"""A bundle: the portable folder that the host makes and the device turns into an engine."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +38,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSummary:
     name: str
     precision: Precision
     multiply_adds: int
@@ -58,12 +58,12 @@ class Manifest:
     std: tuple[float, ...]
     weights: Weights
     plugins: Plugins
-    layers: list[Layer]
+    layers: list[LayerSummary]
     calibration_images: list[str]  # hashes, by which a report finds overlap
     notes: list[str]
     inputs: dict[str, str]  # hashes of all that went in
     files: dict[str, str]
-    without_kernel: list[str] = field(default_factory=list)  # what keeps it from being one plan
+    without_kernel: list[str] = field(default_factory=list)  # why it is not one launch plan
     resize: Resize | None = None  # None in format 1
     multi_label: bool = False  # each class has a probability of its own, by a sigmoid
 

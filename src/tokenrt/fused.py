@@ -14,7 +14,7 @@ from tokenrt.kernels.plan import Port
 
 DOMAIN = "tokenrt"
 OPSET = 20
-WIDE = "tokenrt.wide"  # in a model's metadata, if values outside its fused ops overflow FP16
+KEEPS_FP32 = "tokenrt.wide"  # in a model's metadata, if values outside its fused ops overflow FP16
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Gpu:
 
     @property
     def identity(self) -> str:
-        """GPUs that agree in this may share plans."""
+        """GPUs that agree in this may share engines."""
         return f"{self.name} {self.board} sm{self.sm} x{self.multiprocessors}"
 
 

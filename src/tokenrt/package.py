@@ -13,7 +13,7 @@ from tokenrt.errors import TokenrtError
 from tokenrt.files import is_stream, write_whole
 from tokenrt.gpu import gpu_present
 from tokenrt.race.choice import usable_gpu
-from tokenrt.race.plans import ensure_plan
+from tokenrt.race.engines import ensure_engine
 from tokenrt.trt.builder import graph_for_parser, with_one_image
 from tokenrt.trt.norms import with_fp32_norms
 
@@ -29,34 +29,34 @@ def write_onnx(bundle: Bundle, path: Path) -> None:
 
 
 def write_repository(bundle: Bundle, repository: Path, backend: str) -> None:
-    """With a GPU, a checked plan. Without, the graph, for the server's ONNX Runtime backend."""
+    """With a GPU, a checked engine. Without, the graph, for the server's ONNX Runtime backend."""
     manifest, graph = bundle.manifest, graph_for_parser(bundle)
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", bundle.folder.name)
     ours = f"{name}-tokenrt"
     for taken in filter(Path.exists, (repository / name, repository / ours)):
         raise TokenrtError(f"{taken} exists. Remove it, or give another folder.")
     if backend == "rtx":
-        raise TokenrtError("Triton Inference Server cannot load a TensorRT-RTX plan.")
+        raise TokenrtError("Triton Inference Server cannot load a TensorRT-RTX engine.")
     if backend in ("cuda", "interpreter"):
         raise TokenrtError(
             f"BACKEND={backend} writes no model. Use tensorrt, or cpu for the graph."
         )
-    with_plan = backend == "tensorrt" or (backend == "auto" and gpu_present())
+    with_engine = backend == "tensorrt" or (backend == "auto" and gpu_present())
     repository.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=repository, prefix=".partial-") as scratch:
         model = Path(scratch, name)
-        if with_plan:  # built in a copy, so that the bundle keeps its own fastest plan
+        if with_engine:  # built in a copy, so that the bundle keeps its own fastest engine
             copy = Path(scratch, "a copy")  # no model has this name
             _copy(bundle, copy)
-            graph = with_one_image(graph) if manifest.batch == 1 else graph  # as the plan is
-            plan = ensure_plan(open_bundle(copy), "tensorrt", usable_gpu(), "off").path
-            write_whole(model / "1" / "model.plan", plan.read_bytes())
+            graph = with_one_image(graph) if manifest.batch == 1 else graph  # as the engine is
+            engine = ensure_engine(open_bundle(copy), "tensorrt", usable_gpu(), "off").path
+            write_whole(model / "1" / "model.plan", engine.read_bytes())
         else:
             write_whole(model / "1" / "model.onnx", graph.SerializeToString())
         version = Path(scratch, ours, "1")
         _copy(bundle, version / "bundle")
         write_whole(version / "model.py", Path(__file__).with_name("serving.py").read_bytes())
-        platform = "tensorrt_plan" if with_plan else "onnxruntime_onnx"
+        platform = "tensorrt_plan" if with_engine else "onnxruntime_onnx"
         runners = {name: f'platform: "{platform}"', ours: 'backend: "python"'}
         labels = "".join(" ".join(display_name(each).split()) + "\n" for each in manifest.labels)
         for each, runner in runners.items():
@@ -67,10 +67,10 @@ def write_repository(bundle: Bundle, repository: Path, backend: str) -> None:
             Path(scratch, each).rename(repository / each)
     say(f"Wrote {repository / ours}, which runs the bundle where the server has tokenrt.")
     say(f"Wrote {repository / name}: {manifest.describe()}.")
-    if with_plan:
-        say("Its plan passed the probe. The server must have this TensorRT version and GPU model.")
+    if with_engine:
+        say("Its engine passed the probe. The server needs this TensorRT version and GPU model.")
     else:
-        say("It holds the graph. For a TensorRT plan, run this on the server's GPU.")
+        say("It holds the graph. For a TensorRT engine, run this on the server's GPU.")
     if manifest.batch == 1:
         say("Dynamic batching needs a bundle made with BATCH above 1.")
 

@@ -77,7 +77,7 @@ class Probe:
         stored = np.load(io.BytesIO(content))
         return cls(stored["images"], stored["logits"], stored["masks"], float(stored["tolerance"]))
 
-    def miss(self, run: Run, largest_batch: int) -> str | None:
+    def mismatch(self, run: Run, largest_batch: int) -> str | None:
         """Why an engine fails, at batch 1 or at its largest; None if it passes."""
         for batch in sorted({1, largest_batch}):
             order = np.resize(np.arange(len(self.images)), (-(-len(self.images) // batch), batch))

@@ -24,12 +24,12 @@ def lower_for_cpu(model: onnx.ModelProto, exact_fp16: bool, saturating: bool) ->
         each.name: [axis.dim_value for axis in each.type.tensor_type.shape.dim]
         for each in model.graph.value_info
     }
-    _widen_fp16(model, exact_fp16)
+    _fp16_to_fp32(model, exact_fp16)
     IntegerProducts(model, shapes, saturating).apply()
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
 
 
-def _widen_fp16(model: onnx.ModelProto, exact: bool) -> None:
+def _fp16_to_fp32(model: onnx.ModelProto, exact: bool) -> None:
     graph = model.graph
     half = {value.name for value in graph.input if _is_half(value)}
     for tensor in graph.initializer:

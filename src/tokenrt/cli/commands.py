@@ -9,10 +9,10 @@ from typer import Argument, Exit, Option
 from tokenrt.cli.host import require_host, resolve_bundles
 from tokenrt.cli.options import (
     Backend,
-    EngineOptions,
+    BuildOptions,
     Verbose,
     set_verbose,
-    with_engine_options,
+    with_build_options,
 )
 from tokenrt.cli.video import video
 from tokenrt.errors import TokenrtError
@@ -20,9 +20,9 @@ from tokenrt.errors import TokenrtError
 Bundles = Annotated[list[Path] | None, Argument(help="Bundles; or else give --model.")]
 
 
-@with_engine_options
-def build(options: EngineOptions, bundles: Bundles = None, backend: Backend = "auto") -> None:
-    """Build a bundle's plan for this GPU, and check it against the probe."""
+@with_build_options
+def build(options: BuildOptions, bundles: Bundles = None, backend: Backend = "auto") -> None:
+    """Build a bundle's engine for this GPU, and check it against the probe."""
     from tokenrt.bundle import open_bundle
     from tokenrt.console import say
     from tokenrt.race.choice import build_here
@@ -32,9 +32,9 @@ def build(options: EngineOptions, bundles: Bundles = None, backend: Backend = "a
         say(f"{bundle.manifest.describe()}\n{build_here(bundle, backend, options.plugins)}")
 
 
-@with_engine_options
+@with_build_options
 def report(
-    options: EngineOptions,
+    options: BuildOptions,
     data: Annotated[Path, Option(help="A labelled folder, plain images, or a video.")],
     bundles: Bundles = None,
     out: Annotated[Path | None, Option(help="Default: reports/<model>.")] = None,
@@ -52,9 +52,9 @@ def report(
     make_report(resolve_bundles(bundles, options, precisions), data, out, backend, max_drop)
 
 
-@with_engine_options
+@with_build_options
 def bench(
-    options: EngineOptions,
+    options: BuildOptions,
     bundles: Bundles = None,
     out: Annotated[Path, Option(help="The JSON file; a table goes beside it.")] = Path(
         "bench.json"

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tokenrt.cli.options import EngineOptions
+from tokenrt.cli.options import BuildOptions
 from tokenrt.errors import TokenrtError
 
 
@@ -27,7 +27,7 @@ def require_host(wanted: str) -> Any:
 
 
 def resolve_bundles(
-    paths: Sequence[Path] | None, options: EngineOptions, precisions: Sequence[Any] = (None,)
+    paths: Sequence[Path] | None, options: BuildOptions, precisions: Sequence[Any] = (None,)
 ) -> list[Path]:
     """The given bundles; or else those that the options describe, built if they are missing."""
     if paths and options.given:

@@ -23,7 +23,7 @@ def set_verbose(verbose: bool) -> None:
 
 
 @dataclass(frozen=True)
-class EngineOptions:
+class BuildOptions:
     model: Annotated[str | None, Option(help="ceit_t, vt_r18, vt_fpn_r18, ...")] = None
     precision: Annotated[
         Literal["fp32", "fp16", "int8"] | None,
@@ -63,13 +63,13 @@ class EngineOptions:
         return [name for name, value in vars(self).items() if value is not None]
 
 
-def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Present a command's `options: EngineOptions` to Typer as one flag for each field."""
-    fields = dataclasses.fields(EngineOptions)
+def with_build_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Present a command's `options: BuildOptions` to Typer as one flag for each field."""
+    fields = dataclasses.fields(BuildOptions)
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        options = EngineOptions(**{field.name: arguments.pop(field.name) for field in fields})
+        options = BuildOptions(**{field.name: arguments.pop(field.name) for field in fields})
         set_verbose(arguments.pop("verbose"))
         command(options=options, **arguments)
 

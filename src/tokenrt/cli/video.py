@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tokenrt.cli.host import resolve_bundles
-from tokenrt.cli.options import Backend, EngineOptions, parse_size, with_engine_options
+from tokenrt.cli.options import Backend, BuildOptions, parse_size, with_build_options
 from tokenrt.errors import TokenrtError
 
 SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -22,9 +22,9 @@ BYTES = {
 Text = str | None
 
 
-@with_engine_options
+@with_build_options
 def video(
-    options: EngineOptions,
+    options: BuildOptions,
     bundle: Annotated[Path | None, Argument(help="A bundle; or else give --model.")] = None,
     source: Annotated[
         list[str] | None,

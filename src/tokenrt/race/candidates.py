@@ -45,7 +45,7 @@ def try_candidates(
     if mode == "on":
         return [attempt(_together(tuned))]
     native, *alone = trials = list(map(attempt, (native, *tuned)))
-    # If the native plan is wrong, a kind that fails alone may be right with the others.
+    # If the native engine is wrong, a kind that fails alone may be right with the others.
     helpful = [
         untried
         for untried, trial in zip(tuned, alone, strict=True)

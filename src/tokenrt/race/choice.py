@@ -1,4 +1,4 @@
-"""Which backend's plan runs a bundle here."""
+"""Which backend's engine runs a bundle here."""
 
 from importlib.util import find_spec
 
@@ -10,8 +10,8 @@ from tokenrt.gpu import Gpu, find_gpu, gpu_present
 from tokenrt.kernels.loading import whole_plan_obstacle
 from tokenrt.probe import Probe
 from tokenrt.race.candidates import time_of
-from tokenrt.race.plans import ensure_plan
-from tokenrt.race.records import Plan
+from tokenrt.race.engines import ensure_engine
+from tokenrt.race.records import Engine
 from tokenrt.race.trial import open_candidate
 from tokenrt.trt.library import best_backend
 
@@ -25,63 +25,65 @@ def usable_gpu() -> Gpu:
 
 def open_on_gpu(bundle: Bundle, backend: str) -> Backend:
     gpu = usable_gpu()
-    plan = choose_plan(bundle, backend, gpu, retry=False)
-    return open_candidate(bundle, plan.backend, gpu, plan.record.chosen, plan.path, plan.title)
+    engine = choose_engine(bundle, backend, gpu, retry=False)
+    return open_candidate(
+        bundle, engine.backend, gpu, engine.record.chosen, engine.path, engine.title
+    )
 
 
-def choose_plan(
+def choose_engine(
     bundle: Bundle, backend: str, gpu: Gpu, plugins: str | None = None, retry: bool = True
-) -> Plan:
-    """`auto` races TensorRT's best against our plan for the whole graph.
+) -> Engine:
+    """`auto` races TensorRT's best against our launch plan for the whole graph.
 
     Without `retry`, one of the two that has failed here is not tried again while the other works.
     """
     if backend != "auto":
-        return ensure_plan(bundle, backend, gpu, plugins if backend != "cuda" else None)
+        return ensure_engine(bundle, backend, gpu, plugins if backend != "cuda" else None)
     if plugins == "off" or whole_plan_obstacle(bundle, gpu.sm):
-        return ensure_plan(bundle, best_backend(gpu.sm), gpu, plugins)
+        return ensure_engine(bundle, best_backend(gpu.sm), gpu, plugins)
     passed, failures = [], []
     for each, mode in ((best_backend(gpu.sm), plugins), ("cuda", None)):
         try:
-            passed.append(ensure_plan(bundle, each, gpu, mode, retry))
+            passed.append(ensure_engine(bundle, each, gpu, mode, retry))
         except TokenrtError as error:
             failures.append(str(error))
         if passed and passed[0].record.plugins == "off":  # as an earlier `build` was told
             break
     if not passed and not retry:
-        return choose_plan(bundle, backend, gpu, plugins)
+        return choose_engine(bundle, backend, gpu, plugins)
     if not passed:
         raise TokenrtError("\n".join(failures))
-    fastest = min(passed, key=lambda plan: time_of(plan.record.chosen))
+    fastest = min(passed, key=lambda engine: time_of(engine.record.chosen))
     if failures:
         say(f"Using BACKEND={fastest.backend}. {failures[0].splitlines()[0]}")
     return fastest
 
 
 def build_here(bundle: Bundle, backend: str, plugins: str | None = None) -> str:
-    """Build the best plan that this machine can, and say what it is."""
+    """Build the best engine that this machine can, and say what it is."""
     if backend == "cpu":
         return "No plan: BACKEND=cpu runs the graph on ONNX Runtime."
     if backend == "interpreter":
         return _probe_in_interpreter(bundle)
     if backend in ("tensorrt", "cuda") or gpu_present():
-        plan = choose_plan(bundle, backend, usable_gpu(), plugins)
-        name = "BACKEND=cuda" if plan.backend == "cuda" else plan.path.name
-        took = f"{plan.record.chosen.milliseconds:.3f} ms"
-        return f"{name}: {plan.title}. It passed the probe, and takes {took}."
+        engine = choose_engine(bundle, backend, usable_gpu(), plugins)
+        name = "BACKEND=cuda" if engine.backend == "cuda" else engine.path.name
+        took = f"{engine.record.chosen.milliseconds:.3f} ms"
+        return f"{name}: {engine.title}. It passed the probe, and takes {took}."
     if not find_spec("tensorrt_rtx"):
         return "No plan: there is no GPU here. The device builds its own on first use."
-    plan = ensure_plan(bundle, "rtx", None)
+    engine = ensure_engine(bundle, "rtx", None)
     return (
-        f"{plan.path.name}: {plan.record.library}, for RTX cards. It has not run, since there is "
-        "no GPU here. A device builds and checks its own plan on first use."
+        f"{engine.path.name}: {engine.record.library}, for RTX cards. It has not run, since "
+        "there is no GPU here. A device builds and checks its own engine on first use."
     )
 
 
 def _probe_in_interpreter(bundle: Bundle) -> str:
     interpreter = open_backend(bundle, "interpreter")
     with stage("Running the probe in the interpreter"):
-        miss = Probe.decode(bundle.read(PROBE)).miss(interpreter.run, bundle.manifest.batch)
-    if miss:
-        raise TokenrtError(f"In {interpreter.name}, {miss}.")
+        mismatch = Probe.decode(bundle.read(PROBE)).mismatch(interpreter.run, bundle.manifest.batch)
+    if mismatch:
+        raise TokenrtError(f"In {interpreter.name}, {mismatch}.")
     return f"The whole graph passed the probe in {interpreter.name}."

@@ -1,4 +1,4 @@
-"""What a device records of its plans, and where."""
+"""What a device records of its engines, and where."""
 
 import os
 import tempfile
@@ -13,25 +13,25 @@ LOCK, SCRATCH = "plan.lock", ".candidates"
 
 @dataclass(frozen=True)
 class Trial:
-    kinds: list[str]  # the plans that run as plugins
+    kinds: list[str]  # the launch plans that run as plugins
     milliseconds: float | None = None
     failure: str | None = None
     choices: dict[int, list[Choice]] = field(default_factory=dict)  # by plan
-    launches: int | None = None  # if our plan runs the whole graph; 0 until it is tuned
+    launches: int | None = None  # if our launch plan runs the whole graph; 0 until it is tuned
 
     @property
     def title(self) -> str:
         if self.launches is not None:
-            return "one plan" + f" of {self.launches} launches" * bool(self.launches)
+            return "one launch plan" + f" of {self.launches} launches" * bool(self.launches)
         return f"{' and '.join(self.kinds)} as plugins" if self.kinds else "no plugins"
 
 
 @dataclass(frozen=True)
-class PlanRecord:
-    """Kept beside a plan, which is a plain TensorRT file. For `cuda`, it is all there is."""
+class EngineRecord:
+    """Kept beside an engine's `.plan`, a plain TensorRT file. For `cuda`, it is all there is."""
 
     library: str
-    gpu: str | None  # None for a plan built with no GPU, which has never met the probe
+    gpu: str | None  # None for an engine built with no GPU, which has never met the probe
     graph: str
     plugins: str
     digest: str  # empty where there is no file
@@ -40,10 +40,12 @@ class PlanRecord:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Engine:
+    """A bundle, built for one GPU."""
+
     backend: str
     path: Path
-    record: PlanRecord
+    record: EngineRecord
 
     @property
     def title(self) -> str:

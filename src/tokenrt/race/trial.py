@@ -6,57 +6,57 @@ from pathlib import Path
 
 from tokenrt.backends import Backend
 from tokenrt.backends.cuda import CudaBackend
+from tokenrt.backends.tensorrt import TensorRtBackend
 from tokenrt.bundle import PROBE, Bundle
 from tokenrt.children import ChildError, in_child
 from tokenrt.files import digest
 from tokenrt.gpu import Gpu
 from tokenrt.probe import Probe
-from tokenrt.race.records import Plan, Trial, cache_folder
+from tokenrt.race.records import Engine, Trial, cache_folder
 from tokenrt.streams import cuda_context
 from tokenrt.timing import measure
 from tokenrt.trt import plugin
-from tokenrt.trt.engine import Engine
 from tokenrt.trt.library import open_library
 
 
 def open_candidate(
-    bundle: Bundle, backend: str, gpu: Gpu, trial: Trial, plan: Path, name: str = ""
+    bundle: Bundle, backend: str, gpu: Gpu, trial: Trial, file: Path, name: str = ""
 ) -> Backend:
     if backend == "cuda":
         (choices,) = trial.choices.values()
         return CudaBackend(bundle, gpu.sm, choices, name)
     _enable_plugins(bundle, gpu, trial)
-    return Engine(open_library(backend), plan.read_bytes(), bundle.manifest.batch, name)
+    return TensorRtBackend(open_library(backend), file.read_bytes(), bundle.manifest.batch, name)
 
 
 def try_candidate(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out: Path) -> Trial:
-    """Leaves TensorRT's plan at `out`. With no GPU it can only be built, so it has no time."""
+    """Leaves TensorRT's engine at `out`. With no GPU it can only be built, so it has no time."""
     try:
         return in_child(partial(_run_trial, bundle, backend, gpu, trial, out))
     except ChildError as error:
         return replace(trial, failure=str(error))
 
 
-def probe_plan(bundle: Bundle, plan: Plan, gpu: Gpu) -> str | None:
-    """Why a plan that is built already fails here."""
+def probe_engine(bundle: Bundle, engine: Engine, gpu: Gpu) -> str | None:
+    """Why an engine that is built already fails here."""
     try:
-        return in_child(partial(_probe_plan, bundle, plan, gpu))
+        return in_child(partial(_probe_engine, bundle, engine, gpu))
     except ChildError as error:
         return str(error)
 
 
-def _probe_plan(bundle: Bundle, plan: Plan, gpu: Gpu) -> str | None:
-    engine = open_candidate(bundle, plan.backend, gpu, plan.record.chosen, plan.path)
-    return Probe.decode(bundle.read(PROBE)).miss(engine.run, bundle.manifest.batch)
+def _probe_engine(bundle: Bundle, engine: Engine, gpu: Gpu) -> str | None:
+    running = open_candidate(bundle, engine.backend, gpu, engine.record.chosen, engine.path)
+    return Probe.decode(bundle.read(PROBE)).mismatch(running.run, bundle.manifest.batch)
 
 
 def _run_trial(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out: Path) -> Trial:
-    from tokenrt.trt.builder import build_plan, graph_for_parser
+    from tokenrt.trt.builder import build_engine, graph_for_parser
 
     batch = bundle.manifest.batch
     if backend != "cuda":
         graph = graph_for_parser(bundle, trial.kinds)
-        build = partial(build_plan, open_library(backend), graph, batch)
+        build = partial(build_engine, open_library(backend), graph, batch)
         if backend == "rtx" or not gpu:
             out.write_bytes(build())
         else:
@@ -67,12 +67,12 @@ def _run_trial(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out:
                 out.write_bytes(build(timings))
     if not gpu:
         return trial
-    engine = open_candidate(bundle, backend, gpu, trial, out)
+    running = open_candidate(bundle, backend, gpu, trial, out)
     probe = Probe.decode(bundle.read(PROBE))
-    if miss := probe.miss(engine.run, batch):
-        return replace(trial, failure=f"it missed the probe: {miss}")
+    if mismatch := probe.mismatch(running.run, batch):
+        return replace(trial, failure=f"it failed the probe: {mismatch}")
     images = probe.images[:1].repeat(batch, 0)
-    (times,) = measure(partial(engine.run, images, ["mask" if probe.masks.size else "logits"]))
+    (times,) = measure(partial(running.run, images, ["mask" if probe.masks.size else "logits"]))
     return replace(trial, milliseconds=times.percentile_ms(50))
 
 

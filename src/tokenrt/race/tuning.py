@@ -115,9 +115,10 @@ def _agree(outputs: list[np.ndarray], expected: list[np.ndarray], tolerance: flo
     def difference(a: np.ndarray, b: np.ndarray) -> float:
         if b.dtype.kind != "f":  # a mask
             return float(np.mean(a != b))
-        wide = b.astype(np.float32)
+        exact = b.astype(np.float32)
         return float(
-            np.sqrt(np.mean(np.square(a - wide))) / max(wide.std(), 1e-3 * abs(wide.mean()), 1e-9)
+            np.sqrt(np.mean(np.square(a - exact)))
+            / max(exact.std(), 1e-3 * abs(exact.mean()), 1e-9)
         )
 
     return all(

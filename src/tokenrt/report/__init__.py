@@ -11,7 +11,7 @@ from tokenrt.report.compare import compare
 from tokenrt.report.findings import Report
 from tokenrt.report.render import print_table, write_files
 
-WIDEST_FIRST = ("fp32", "fp16", "int8")
+MOST_PRECISE_FIRST = ("fp32", "fp16", "int8")
 
 
 def make_report(
@@ -23,7 +23,8 @@ def make_report(
 ) -> Report:
     """Writes the report, and then raises if a drop is past `max_drop`."""
     bundles = sorted(
-        map(open_bundle, folders), key=lambda each: WIDEST_FIRST.index(each.manifest.precision)
+        map(open_bundle, folders),
+        key=lambda each: MOST_PRECISE_FIRST.index(each.manifest.precision),
     )
     first = bundles[0]
     for other in bundles[1:]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenrt.bundle import Layer
+from tokenrt.bundle import LayerSummary
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Report:
     second_metric: str
     labels: list[str]
     rows: list[Row]  # the first is the reference
-    layers: list[Layer]  # of the last row
+    layers: list[LayerSummary]  # of the last row
     notes: list[str]
 
 

@@ -1,1 +1,1 @@
-"""TensorRT and TensorRT-RTX: the builder, the plugin and the engine."""
+"""TensorRT and TensorRT-RTX: the library, the builder and the plugin."""

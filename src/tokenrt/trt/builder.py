@@ -1,4 +1,4 @@
-"""A bundle's graph to a plan, with either TensorRT."""
+"""A bundle's graph to a serialised engine, with either TensorRT."""
 
 from collections.abc import Collection
 from graphlib import TopologicalSorter
@@ -21,7 +21,7 @@ from tokenrt.trt.norms import with_fp32_norms
 
 
 def graph_for_parser(bundle: Bundle, plugin_kinds: Collection[str] = ()) -> onnx.ModelProto:
-    """Plans of these kinds as plugin nodes, and all else in standard ops."""
+    """Launch plans of these kinds as plugin nodes, and all else in standard ops."""
     model, compiled = onnx.load_from_string(bundle.read(GRAPH)), bundle.compiled
     joins = [join for join in compiled.plugins if compiled.plan(join).kind in plugin_kinds]
     constants = read_constants(bundle) if joins else {}
@@ -76,7 +76,7 @@ def _plugin_node(model: onnx.ModelProto, join: Join, has_constants: bool) -> onn
     return helper.make_node(plugin.NAME, inputs, outputs, name, plan=join.plan, **identity)
 
 
-def build_plan(
+def build_engine(
     library: Library, model: onnx.ModelProto, batch: int, timings: Path | None = None
 ) -> bytes:
     """`timings` is a cache file that lets later builds skip the layers that earlier ones timed."""
@@ -107,9 +107,9 @@ def build_plan(
         if cache is None or not config.set_timing_cache(cache, False):  # damaged, or another GPU's
             checked(config.set_timing_cache(config.create_timing_cache(b""), False), "use timings")
     library.errors.clear()
-    plan = builder.build_serialized_network(network, config)
+    engine = builder.build_serialized_network(network, config)
     library.errors.extend(map(str, plugin.launch_failures[-1:]))
-    plan = checked(plan, "build a plan")
+    engine = checked(engine, "build an engine")
     if timings:
         write_whole(timings, bytes(config.get_timing_cache().serialize()))
-    return bytes(plan)
+    return bytes(engine)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from tokenrt.plugins.graphs import (
+from tokenrt.graphs.nodes import (
     add_node,
     constant_operand,
     is_constant,

@@ -1,4 +1,4 @@
-"""Runs a TensorRT plan."""
+"""Runs a TensorRT engine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +13,14 @@ from tokenrt.trt.library import Library
 from tokenrt.trt.plugin import launch_failures
 
 
-class Engine(ReplayingBackend):
-    def __init__(self, library: Library, plan: bytes, largest_batch: int, name: str) -> None:
+class TensorRtBackend(ReplayingBackend):
+    def __init__(self, library: Library, content: bytes, largest_batch: int, name: str) -> None:
         self._library, trt, checked = library, library.trt, library.checked
         self.can_capture = library.backend != "rtx"  # it swaps in new kernels as it runs
         self._contexts: dict[int, Any] = {}
         with cuda_context() as pycuda:
             self._runtime = trt.Runtime(library.logger)
-            engine = checked(self._runtime.deserialize_cuda_engine(plan), "load the plan")
+            engine = checked(self._runtime.deserialize_cuda_engine(content), "load the engine")
             self._engine = engine
             self._scratch_bytes = engine.device_memory_size_v2
             self._scratch = pycuda.mem_alloc(max(1, self._scratch_bytes))
@@ -58,4 +58,4 @@ class Engine(ReplayingBackend):
         done = self._context(batch).execute_async_v3(stream)
         if launch_failures:
             raise TokenrtError(f"A plugin failed to launch: {launch_failures.pop()}")
-        self._library.checked(done, "run the plan")
+        self._library.checked(done, "run the engine")

@@ -5,10 +5,11 @@ from collections import Counter
 
 import onnx_graphsurgeon as gs
 
-from tokenrt.pipeline.canonical import arithmetic, composites, layout
-from tokenrt.pipeline.canonical.shapes import freeze_shapes
-from tokenrt.plugins.graphs import infer_shapes, is_constant, prune
-from tokenrt.plugins.groups import group_of
+from tokenrt.graphs.canonical import arithmetic, composites, layout
+from tokenrt.graphs.canonical.shapes import freeze_shapes
+from tokenrt.graphs.groups import group_of
+from tokenrt.graphs.nodes import is_constant, prune
+from tokenrt.graphs.protos import infer_shapes
 
 RULES = (*composites.RULES, *arithmetic.RULES, *layout.RULES)
 

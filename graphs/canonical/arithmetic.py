@@ -5,8 +5,10 @@ from itertools import chain
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from tokenrt.plugins.graphs import (
+from tokenrt.graphs.groups import group_of
+from tokenrt.graphs.nodes import (
     add_node,
+    affine,
     constant_operand,
     integers,
     is_constant,
@@ -15,8 +17,6 @@ from tokenrt.plugins.graphs import (
     replace_tensor,
     sole_reader,
 )
-from tokenrt.plugins.groups import group_of
-from tokenrt.plugins.matching import affine
 
 
 def gemm_to_matmul(graph: gs.Graph, node: gs.Node) -> bool:

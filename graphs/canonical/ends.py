@@ -7,10 +7,9 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from tokenrt.errors import TokenrtError
-from tokenrt.pipeline.canonical.endings import Ending
-from tokenrt.plugins.graphs import (
+from tokenrt.graphs.canonical.endings import Ending
+from tokenrt.graphs.nodes import (
     add_node,
-    infer_shapes,
     integers,
     is_constant,
     lengths,
@@ -19,6 +18,7 @@ from tokenrt.plugins.graphs import (
     replace_tensor,
     sole_reader,
 )
+from tokenrt.graphs.protos import infer_shapes
 from tokenrt.preprocess import Task
 
 MOST_MASK_CLASSES = 255

@@ -14,7 +14,8 @@ import onnx_graphsurgeon as gs
 from onnx import helper
 
 from tokenrt.fused import DOMAIN, fused_nodes, inline
-from tokenrt.plugins.graphs import add_node, describe, infer_shapes, prune, to_model
+from tokenrt.graphs.nodes import add_node, prune
+from tokenrt.graphs.protos import describe, infer_shapes, to_model
 
 
 @dataclass

@@ -1,14 +1,10 @@
-"""Small operations on onnx-graphsurgeon graphs."""
+"""Reading and rewiring the nodes of a GraphSurgeon graph."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon as gs
-from onnx import helper, numpy_helper
-
-from tokenrt.fused import OPSET
 
 LAYOUT_OPS = {"Reshape", "Transpose"}  # the canonical forms of all that only moves a whole tensor
 
@@ -42,6 +38,25 @@ def constant_operand(node: gs.Node) -> tuple[gs.Tensor, np.ndarray] | None:
         return first, second.values
     if is_constant(first) and not is_constant(second) and node.op in ("Add", "Mul"):
         return second, first.values
+    return None
+
+
+def epsilon_of(norm: gs.Node) -> float:
+    return float(norm.attrs.get("epsilon", 1e-5))
+
+
+def affine(node: gs.Node | None) -> tuple[gs.Tensor, np.ndarray, np.ndarray] | None:
+    """A node as (input, gain, shift) along one axis, if it is that."""
+    if node is None:
+        return None
+    if node.op == "BatchNormalization" and all(map(is_constant, node.inputs[1:])):
+        gain, shift, mean, variance = (each.values.astype(np.float64) for each in node.inputs[1:])
+        gain = gain / np.sqrt(variance + epsilon_of(node))
+        return node.inputs[0], gain, shift - mean * gain
+    if node.op in ("Add", "Mul") and (operand := constant_operand(node)):
+        x, value = operand[0], np.atleast_1d(operand[1].squeeze())
+        if value.ndim == 1:
+            return (x, np.ones(1), value) if node.op == "Add" else (x, value, np.zeros(1))
     return None
 
 
@@ -98,51 +113,3 @@ def in_order(nodes: Sequence[gs.Node]) -> Iterator[gs.Node]:
         elif id(stack.pop()) in waiting:
             waiting.remove(id(node))
             yield node
-
-
-def to_model(
-    nodes: Sequence[gs.Node],
-    inputs: Sequence[gs.Tensor],
-    outputs: Sequence[gs.Tensor],
-    weights: bool = True,
-) -> onnx.ModelProto:
-    """Some of a graph as a model. Without `weights`, large constants are only declared."""
-    constants = {each.name: each for node in nodes for each in node.inputs if is_constant(each)}
-    stored = {name: each for name, each in constants.items() if weights or np.prod(each.shape) < 9}
-    declared = [*inputs, *(each for name, each in constants.items() if name not in stored)]
-    graph = helper.make_graph(
-        [_node_proto(node) for node in nodes],
-        "tokenrt",
-        [describe(each) for each in declared],
-        [describe(each) for each in outputs],
-        [numpy_helper.from_array(each.values, name) for name, each in stored.items()],
-    )
-    return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", OPSET)])
-
-
-def describe(tensor: gs.Tensor) -> onnx.ValueInfoProto:
-    if tensor.dtype is None:
-        return helper.make_empty_tensor_value_info(tensor.name)
-    kind = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
-    return helper.make_tensor_value_info(tensor.name, kind, tensor.shape)
-
-
-def infer_shapes(graph: gs.Graph) -> None:
-    """Give new tensors their types and shapes."""
-    tensors = {each.name: each for node in graph.nodes for each in node.outputs}
-    model = to_model(graph.nodes, graph.inputs, [], weights=False)
-    model.graph.value_info.extend(describe(each) for each in tensors.values() if each.shape)
-    for value in onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info:
-        tensor, kind = tensors[value.name], value.type.tensor_type
-        if tensor.shape is None and kind.HasField("shape"):
-            tensor.dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type)
-            tensor.shape = [axis.dim_value or "batch" for axis in kind.shape.dim]
-
-
-def _node_proto(node: gs.Node) -> onnx.NodeProto:
-    attributes = {
-        name: numpy_helper.from_array(value.values) if isinstance(value, gs.Tensor) else value
-        for name, value in node.attrs.items()
-    }
-    inputs, outputs = ([each.name for each in side] for side in (node.inputs, node.outputs))
-    return helper.make_node(node.op, inputs, outputs, node.name, **attributes)

@@ -7,11 +7,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from tokenrt.errors import TokenrtError
-from tokenrt.plugins.graphs import (
+from tokenrt.graphs.nodes import (
     LAYOUT_OPS,
     add_node,
     constant_operand,
-    infer_shapes,
     integers,
     is_constant,
     lengths,
@@ -19,6 +18,7 @@ from tokenrt.plugins.graphs import (
     replace_tensor,
     source,
 )
+from tokenrt.graphs.protos import infer_shapes
 
 # After these, a probability is still one, and so is a logit.
 CARRIERS = LAYOUT_OPS | {"Resize", "Cast", "Clip", "Slice", "Gather", "ReduceMean", "ReduceMax"}

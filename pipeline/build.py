@@ -54,7 +54,7 @@ def make_bundle(request: Request) -> Bundle:
             files[copy] = content
             say(f"The earlier precision choice is replaced, and kept as {folder / copy}.")
         same_graph = old is not None and old.manifest.files[GRAPH] == digest(files[GRAPH])
-        publish(folder, files, keep_plans=same_graph and old.manifest.batch == request.batch)  # type: ignore[union-attr]
+        publish(folder, files, keep_engines=same_graph and old.manifest.batch == request.batch)  # type: ignore[union-attr]
         return open_bundle(folder)
 
 

@@ -15,13 +15,14 @@ from tokenrt.backends.cpu import open_session
 from tokenrt.errors import TokenrtError, check_input_limits
 from tokenrt.files import digest, file_digest
 from tokenrt.fused import OPSET
-from tokenrt.pipeline.canonical import canonicalise
-from tokenrt.pipeline.canonical.endings import to_scores
-from tokenrt.pipeline.canonical.ends import give_results, take_pixels
+from tokenrt.graphs.canonical import canonicalise
+from tokenrt.graphs.canonical.endings import to_scores
+from tokenrt.graphs.canonical.ends import give_results, take_pixels
+from tokenrt.graphs.groups import OpenGraph, close_graph
+from tokenrt.graphs.nodes import lengths, prune
+from tokenrt.graphs.protos import to_model
 from tokenrt.pipeline.stages.answers import check_answers
 from tokenrt.pipeline.stages.check import check_same
-from tokenrt.plugins.graphs import lengths, prune, to_model
-from tokenrt.plugins.groups import OpenGraph, close_graph
 from tokenrt.preprocess import Size
 from tokenrt.probe import probe_images
 
@@ -38,7 +39,7 @@ UNSUPPORTED = {
 
 
 @dataclass(frozen=True)
-class Adopted:
+class Imported:
     model: onnx.ModelProto
     classes: int
     ends_in: str
@@ -56,9 +57,9 @@ def digest_with_external_data(path: Path) -> str:
     )
 
 
-def adopt(
+def import_onnx(
     path: Path, size: Size | None, mean: Sequence[float], std: Sequence[float], task: Any
-) -> Adopted:
+) -> Imported:
     graph = gs.import_onnx(_at_our_opset(onnx.inliner.inline_local_functions(_load(path)), path))
     size = _settle_input(graph, path, size)
     graph.outputs = graph.outputs[:1]
@@ -76,7 +77,7 @@ def adopt(
     multi_label = is_independent and found == "classification"
     model = close_graph(OpenGraph(graph))
     check_answers(model, images, outputs, ending, multi_label)
-    return Adopted(model, classes, ending.kind, multi_label, is_independent and not multi_label)
+    return Imported(model, classes, ending.kind, multi_label, is_independent and not multi_label)
 
 
 def _run_file(path: Path, first: gs.Variable, rgb: np.ndarray) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 import onnx_graphsurgeon as gs
 
-from tokenrt.plugins.graphs import is_constant, producer, replace_tensor, sole_reader
-from tokenrt.plugins.groups import group_of
+from tokenrt.graphs.groups import group_of
+from tokenrt.graphs.nodes import is_constant, producer, replace_tensor, sole_reader
 
 
 def drop_idle(graph: gs.Graph, node: gs.Node) -> bool:

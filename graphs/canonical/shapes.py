@@ -6,15 +6,8 @@ from onnx import helper
 
 from tokenrt.backends.cpu import open_session
 from tokenrt.errors import TokenrtError
-from tokenrt.plugins.graphs import (
-    add_node,
-    infer_shapes,
-    integers,
-    is_constant,
-    lengths,
-    prune,
-    to_model,
-)
+from tokenrt.graphs.nodes import add_node, integers, is_constant, lengths, prune
+from tokenrt.graphs.protos import infer_shapes, to_model
 
 RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 

@@ -1,0 +1,1 @@
+"""ONNX graph tools, on GraphSurgeon: walking, editing, simplifying, and fused ops as groups."""
