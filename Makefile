@@ -42,8 +42,11 @@ help: $(VENV)/.ready
 $(COMMANDS): $(VENV)/.ready
 	@$(BIN)/tokenrt $@ $(FLAGS)
 
+# For a device, which runs bundles and so has no use for the demo weights.
 wheel: $(VENV)/.ready
-	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	source=$$(mktemp -d) && trap 'rm -r "$$source"' EXIT && \
+	cp -rL pyproject.toml README.md src "$$source" && rm "$$source"/src/tokenrt/pipeline/demo/*.safetensors && \
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist "$$source"
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"

@@ -15,15 +15,15 @@ from tokenrt.calib.cost import Costs
 from tokenrt.calib.layers import open_with_layers
 from tokenrt.calib.observe import observe
 from tokenrt.calib.record import Calibration, Choice, Ranges, Variant
-from tokenrt.cli.options import BuildOptions
 from tokenrt.errors import TokenrtError
 from tokenrt.files import write_whole
+from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.models.network import Network
 from tokenrt.pipeline.models.weights import load_network
 from tokenrt.pipeline.request import Request, resolve
-from tokenrt.pipeline.stages.graphs import rewritten_graph
+from tokenrt.pipeline.stages import flow
 from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size, Task
 from tokenrt.probe import probe_images
 
@@ -50,7 +50,7 @@ def our_bundle(
 
 def _timing_policy(request: Request) -> Path:
     """Each layer's largest input as its range, which needs no ModelOpt. It is for timing only."""
-    graph = rewritten_graph(request)
+    graph = flow.rewritten(request).result
     opened, layers = open_with_layers(graph.content)
     choices = dict.fromkeys(sorted(Costs(opened, layers).cheapest()), Choice("int8"))
     ranges = {}

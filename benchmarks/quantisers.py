@@ -18,12 +18,12 @@ from tokenrt.benchmarks.peers import (
     usual_mask,
 )
 from tokenrt.calib.images import sample_images
-from tokenrt.cli.options import BuildOptions
 from tokenrt.console import progress, say
 from tokenrt.data import metrics
 from tokenrt.errors import TokenrtError
 from tokenrt.files import write_whole
 from tokenrt.model import Model
+from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.request import resolve
 from tokenrt.pipeline.stages.export import plain_export

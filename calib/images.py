@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenrt.console import say
 from tokenrt.data.folders import open_folder
-from tokenrt.data.images import fingerprint, read_image
+from tokenrt.data.images import fingerprint, list_files, read_image
 from tokenrt.data.videos import spread_frames
 from tokenrt.errors import TokenrtError
 from tokenrt.files import digest, file_digest
@@ -29,6 +29,10 @@ def sample_key(source: Path) -> str:
     if source.is_file():
         return file_digest(source)
     return digest([content_key(path) for path in _shuffled(source)[: 2 * MOST]])
+
+
+def folder_key(folder: Path) -> str:
+    return digest([(path.relative_to(folder), content_key(path)) for path in list_files(folder)])
 
 
 def content_key(path: Path) -> str:

@@ -25,9 +25,10 @@ class Lowered:
 
 def lower(rewritten: bytes, precision: bundle.Precision, calibration: Calibration) -> Lowered:
     opened, layers = open_with_layers(rewritten)
-    choices = _checked_choices(layers, calibration, precision)
+    choices = _checked_choices(opened, layers, calibration, precision)
     int8 = {name for name, choice in choices.items() if choice.precision == "int8"}
-    asked_fp32 = {name for name in choices if choices[name].precision == "fp32"}
+    asked = calibration.choices if precision == "int8" else {}
+    asked_fp32 = _fp32_names(opened, {name for name in asked if asked[name].precision == "fp32"})
     keep_fp32 = asked_fp32 | _fp32_names(opened, set(calibration.keep_fp32))
     types: dict[str, bundle.Precision] = {
         name: "int8"
@@ -69,19 +70,26 @@ def quantised_only(rewritten: bytes, calibration: Calibration) -> onnx.ModelProt
 
 
 def _checked_choices(
-    layers: dict[str, GraphLayer], calibration: Calibration, precision: str
+    opened: OpenGraph, layers: dict[str, GraphLayer], calibration: Calibration, precision: str
 ) -> Choices:
     if precision != "int8":
         return {}
-    for name, choice in calibration.choices.items():
-        if name not in layers:
-            raise TokenrtError(f"The precision file names {name}, which is no layer of this model.")
+    choices = {name: each for name, each in calibration.choices.items() if name in layers}
+    # A stored choice may name a layer that a fused op has since taken in.
+    known = {name for group in opened.groups.values() for name in group.replaces}
+    if unknown := [
+        name for name in calibration.choices if name not in known and name not in layers
+    ]:
+        raise TokenrtError(
+            f"The precision file names {unknown[0]}, which is no layer of this model."
+        )
+    for name, choice in choices.items():
         ranges = calibration.ranges.get(name)
         if choice.precision == "int8" and not (
             ranges and len(ranges.mean) == layers[name].weight.shape[1]
         ):
             raise TokenrtError(f"The precision file has no ranges that fit {name}. Give CALIB.")
-    return calibration.choices
+    return choices
 
 
 def _fp32_names(opened: OpenGraph, keep_fp32: set[str]) -> set[str]:

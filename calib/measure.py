@@ -1,9 +1,6 @@
-"""Has ModelOpt turn each layer's observed input into smoothings and ranges."""
+"""Each layer's smoothings, and for each its ranges. ModelOpt's calibrators find where to clip."""
 
-import contextlib
-import io
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +13,7 @@ from tokenrt.console import progress
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # of optional packages that it does not find
-    import modelopt.torch.quantization as mtq
-    from modelopt.torch.quantization.calib import HistogramCalibrator, MaxCalibrator, MseCalibrator
+    from modelopt.torch.quantization.calib import HistogramCalibrator, MseCalibrator
 
 PERCENTILE = 99.995
 
@@ -40,7 +36,9 @@ def _ranges(site: Observed, layer: GraphLayer | None) -> Ranges:
         origin = np.array(centre if centre and smoothing != "none" else 0, np.float32)
         reach = np.maximum(high - origin, origin - low)
         gain = (
-            [] if smoothing == "none" else _short(_smoothing(reach, layer.weight, float(smoothing)))
+            []
+            if smoothing == "none"
+            else _short(smoothing_gain(reach, layer.weight, float(smoothing)))
         )
         factor = np.array(gain or [1], np.float32)
         smoothed = (rows - origin) * factor
@@ -50,30 +48,23 @@ def _ranges(site: Observed, layer: GraphLayer | None) -> Ranges:
     return Ranges(_short(np.mean(site.means, 0)), centre, variants)
 
 
-def _smoothing(reach: np.ndarray, weight: np.ndarray, alpha: float) -> np.ndarray:
-    """SmoothQuant reads only each channel's largest input and weight: a layer of those serves."""
-    peaks = []
-    for values in (reach, np.abs(weight).max((0, 2))):
-        # A channel that looks dead may not stay so: it is stretched only so far.
-        typical = np.median(values[values > 0]) if values.any() else 1.0
-        floor = typical / 20 if values is reach else typical / 1e5
-        peaks.append(torch.tensor(np.maximum(values, floor), dtype=torch.float32)[None])
+def smoothing_gain(reach: np.ndarray, weight: np.ndarray, alpha: float) -> np.ndarray:
+    """SmoothQuant's factor for each input channel, from its largest input and weight."""
     if len(reach) == 1:
         return np.ones(1)
-    proxy: Any = torch.nn.Sequential(torch.nn.Linear(len(reach), 1, bias=False))
-    proxy[0].weight.data = peaks[1]
-    config = {**mtq.INT8_SMOOTHQUANT_CFG, "algorithm": {"method": "smoothquant", "alpha": alpha}}
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        mtq.quantize(proxy, config, lambda model: model(peaks[0]))
-    gain = proxy[0].input_quantizer.pre_quant_scale.numpy().ravel()
-    return np.asarray(gain * 8 / (gain * peaks[0].numpy()).max())  # a range that suits FP16
+    inputs, weights = _floored(reach, 20), _floored(np.abs(weight).max((0, 2)), 1e5)
+    gain = np.clip(weights ** (1 - alpha) / inputs**alpha, 1e-4, 1e4)
+    return np.asarray(gain * 8 / (gain * inputs).max())  # a range that suits FP16
+
+
+def _floored(peaks: np.ndarray, times: float) -> np.ndarray:
+    """A channel that looks dead may not stay so: it is stretched only so many times."""
+    typical = np.median(peaks[peaks > 0]) if peaks.any() else 1.0
+    return np.maximum(peaks, typical / times)
 
 
 def _amax_by_method(rows: np.ndarray, reach: np.ndarray) -> dict[Method, float]:
-    # The sample may miss the extremes, so the maximum comes from all that was seen.
-    largest = MaxCalibrator(8, None, False)
-    largest.collect(torch.from_numpy(reach))
-    peak = float(largest.compute_amax())
+    peak = float(reach.max())  # of all that was seen, since the sampled rows may lack the extremes
     if not rows.any():
         return {"max": peak, "percentile": peak, "mse": peak}
     histogram = HistogramCalibrator(8, None, False)

@@ -101,6 +101,19 @@ def prune(graph: gs.Graph) -> None:
     graph.nodes = list(in_order(graph.nodes))
 
 
+def nodes_between(sources: Sequence[gs.Tensor], output: gs.Tensor) -> list[gs.Node]:
+    """All that `output` is computed by, back to `sources` or to the graph's input."""
+    nodes: dict[int, gs.Node] = {}
+    stack = [output]
+    while stack:
+        tensor = stack.pop()
+        node = None if any(tensor is each for each in sources) else producer(tensor)
+        if node is not None and id(node) not in nodes:
+            nodes[id(node)] = node
+            stack += node.inputs
+    return list(in_order(list(nodes.values())))
+
+
 def in_order(nodes: Sequence[gs.Node]) -> Iterator[gs.Node]:
     """Each node after its inputs, and otherwise as given: names are numbered in this order."""
     waiting = {id(node) for node in nodes}

@@ -1,26 +1,48 @@
-"""`make engine`: runs the stages that are stale, and publishes the bundle."""
+"""`make engine`: runs the stages that are stale, publishes the bundle, and builds its engine."""
 
 from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
-from tokenrt.bundle import GRAPH, MANIFEST, PRECISION, Bundle, open_bundle
-from tokenrt.calib.record import Calibration
+from tokenrt.backends import uses_cpu
+from tokenrt.bundle import GRAPH, MANIFEST, PRECISION, Bundle, encode_manifest, open_bundle
 from tokenrt.console import say
 from tokenrt.errors import TokenrtError, check_input_limits
 from tokenrt.files import digest
 from tokenrt.gpu import find_gpu, gpu_present
-from tokenrt.kernels.targets import ARCHITECTURES, parse_targets
-from tokenrt.pipeline.request import Request
-from tokenrt.pipeline.stages.cache import code_digest
-from tokenrt.pipeline.stages.calibrate import (
+from tokenrt.kernels.targets import ARCHITECTURES, names_rtx, parse_targets
+from tokenrt.options import BuildOptions
+from tokenrt.pipeline.calibrations import (
+    has_other_calibration,
     new_calibration,
     previous_calibration,
     ready_calibration,
 )
-from tokenrt.pipeline.stages.graphs import rewrite_key, rewritten_graph
+from tokenrt.pipeline.request import Request, resize_for, resolve
+from tokenrt.pipeline.stages import flow
+from tokenrt.pipeline.stages.graphs import Graph
 from tokenrt.pipeline.stages.publish import check_destination, publish
+from tokenrt.race.choice import build_here
+
+
+def make_engine(
+    options: BuildOptions, out: Path | None, data: Path | None, max_drop: float | None, backend: str
+) -> tuple[Bundle, str]:
+    """The bundle, and what this machine could build of it."""
+    request = resolve(options, out, data, max_drop)
+    if uses_cpu(backend) and backend == "auto" and names_rtx(options.target):
+        backend = "rtx" if find_spec("tensorrt_rtx") else backend
+    with holding(request.folder):
+        bundle = make_bundle(request)
+        try:
+            return bundle, build_here(bundle, backend)
+        except TokenrtError as error:
+            raise TokenrtError(
+                f"The bundle {bundle.folder} is whole, but has no engine. {error}"
+            ) from error
 
 
 def holding(folder: Path) -> BaseFileLock:
@@ -33,28 +55,29 @@ def make_bundle(request: Request) -> Bundle:
     with holding(folder):
         check_destination(folder, _inputs_of(request))
         old, previous = _whole_bundle(folder), previous_calibration(folder)
-        calibration = ready_calibration(request, previous)
-        if old and calibration and old.manifest.inputs == _inputs(request, calibration, sms):
+        graph = flow.rewritten(request)
+        measuring = flow.calibrated(request, graph)
+        calibration = ready_calibration(request, measuring, previous)
+        if calibration is None:
+            _check_fits(request, graph.result)  # before the long part
+            calibration = new_calibration(request, measuring, previous)
+        assembled = flow.assembled(request, graph, calibration, sms)
+        inputs = {"stages": assembled.key}
+        if old and old.manifest.inputs == inputs:
             return old
-        graph = rewritten_graph(request)
-        check_input_limits(graph.size, request.batch)
-        request.resize_for(graph.task)
-        if graph.fixed_batch and request.batch > 1:
-            raise TokenrtError(
-                f"{request.source.path} takes one image. For BATCH, export a dynamic axis."
-            )
-        calibration = calibration or new_calibration(request, graph)
-
-        from tokenrt.pipeline.stages.assemble import assemble
-
-        files = assemble(request, graph, calibration, sms, _inputs(request, calibration, sms))
+        _check_fits(request, graph.result)
+        manifest, files = assembled.result
+        files[MANIFEST] = encode_manifest(replace(manifest, inputs=inputs))
         if previous and previous.custom and (previous != calibration or PRECISION not in files):
             content = (folder / PRECISION).read_bytes()
             copy = f"precision.{digest(content)[:8]}.json"
             files[copy] = content
             say(f"The earlier precision choice is replaced, and kept as {folder / copy}.")
-        same_graph = old is not None and old.manifest.files[GRAPH] == digest(files[GRAPH])
-        publish(folder, files, keep_engines=same_graph and old.manifest.batch == request.batch)  # type: ignore[union-attr]
+        is_same = old and (old.manifest.files[GRAPH], old.manifest.batch) == (
+            manifest.files[GRAPH],
+            manifest.batch,
+        )
+        publish(folder, files, keep_engines=bool(is_same))
         return open_bundle(folder)
 
 
@@ -74,10 +97,8 @@ def existing_or_new(request: Request) -> Bundle:
         and manifest.labels not in (source.labels, [*source.labels, "none"]),
         "MEAN or STD": (options.mean or options.std)
         and (manifest.mean, manifest.std) != (source.mean, source.std),
-        "CALIB or POLICY": (options.calib or options.policy)
-        and request.precision == "int8"
-        and manifest.inputs["calibration"]
-        != _digest_of(ready_calibration(request, previous_calibration(bundle.folder))),
+        "CALIB or POLICY": request.precision == "int8"
+        and has_other_calibration(bundle, options.calib, options.policy),
     }
     if changed := [name for name, differs in differences.items() if differs]:
         raise TokenrtError(
@@ -93,24 +114,14 @@ def _inputs_of(request: Request) -> list[Path]:
     return [each for each in request.options.files if each.resolve() != own]
 
 
-def _inputs(request: Request, calibration: Calibration, sms: list[int]) -> dict[str, str]:
-    return {
-        "graph": rewrite_key(request.source),
-        "calibration": _digest_of(calibration),
-        "options": digest(
-            request.precision,
-            request.batch,
-            request.options.resize,
-            request.options.plugins or "auto",
-            sms,
-            request.source.weights,
-        ),
-        "code": code_digest("bundle"),
-    }
-
-
-def _digest_of(calibration: Calibration | None) -> str:
-    return digest(calibration.encode()) if calibration else ""
+def _check_fits(request: Request, graph: Graph) -> None:
+    """An ONNX file's task and size are known only once it has been read."""
+    check_input_limits(graph.size, request.batch)
+    resize_for(graph.task, request.options.resize)
+    if graph.fixed_batch and request.batch > 1:
+        raise TokenrtError(
+            f"{request.source.path} takes one image. For BATCH, export a dynamic axis."
+        )
 
 
 def _whole_bundle(folder: Path) -> Bundle | None:

@@ -2,12 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from tokenrt.cli.options import Backend, BuildOptions, parse_size, with_build_options
+from tokenrt.cli.options import Backend, with_build_options
 from tokenrt.errors import TokenrtError
+from tokenrt.options import BuildOptions, parse_size
+
+if TYPE_CHECKING:
+    from tokenrt.pipeline.request import Request
+    from tokenrt.pipeline.stages.graphs import Graph
 
 Out = Annotated[Path | None, Option(help="The bundle. Default: engines/<model>-<precision>.")]
 Data = Annotated[Path | None, Option(help="Labelled images, for --max-drop.")]
@@ -23,46 +28,32 @@ def engine(
     backend: Backend = "auto",
 ) -> None:
     """Export, rewrite, calibrate, compile and build."""
-    from tokenrt.pipeline.build import holding, make_bundle
-    from tokenrt.pipeline.request import resolve
+    from tokenrt.pipeline.build import make_engine
     from tokenrt.pipeline.summary import summarise
-    from tokenrt.race.choice import build_here
 
-    request = resolve(options, out, data, max_drop)
-    with holding(request.folder):
-        bundle = make_bundle(request)
-        try:
-            plan = build_here(bundle, backend)
-        except TokenrtError as error:
-            raise TokenrtError(
-                f"The bundle {bundle.folder} is whole, but has no plan. {error}"
-            ) from error
-    print(summarise(bundle, plan))
+    print(summarise(*make_engine(options, out, data, max_drop, backend)))
 
 
 @with_build_options
 def export(options: BuildOptions, out: Out = None) -> None:
     """Run the first stage alone, and print its ONNX file's path."""
-    from tokenrt.console import say
     from tokenrt.pipeline.request import resolve
-    from tokenrt.pipeline.stages.graphs import EXPORTED, exported_graph
+    from tokenrt.pipeline.stages import flow
 
     request = resolve(options, out)
-    say(f"With {request.source.weights.describe(len(exported_graph(request).labels))}:")
-    print(request.work / EXPORTED)
+    graph = flow.exported(request).result
+    _hand_over(request, graph, "exported.onnx", graph.content, [])
 
 
 @with_build_options
 def rewrite(options: BuildOptions, out: Out = None) -> None:
     """Run the stages up to the rewrite, and print its ONNX file's path."""
-    from tokenrt.console import say
     from tokenrt.pipeline.request import resolve
-    from tokenrt.pipeline.stages.graphs import REWRITTEN, rewritten_graph
+    from tokenrt.pipeline.stages import flow
 
     request = resolve(options, out)
-    graph = rewritten_graph(request)
-    say("\n".join([*graph.notes, f"With {request.source.weights.describe(len(graph.labels))}:"]))
-    print(request.work / REWRITTEN)
+    graph = flow.rewritten(request).result
+    _hand_over(request, graph, "rewritten.onnx", graph.content, graph.notes)
 
 
 @with_build_options
@@ -70,20 +61,31 @@ def calibrate(
     options: BuildOptions, out: Out = None, data: Data = None, max_drop: MaxDrop = None
 ) -> None:
     """Run the stages up to calibration, and print the path of a file for --policy."""
-    from tokenrt.console import say
-    from tokenrt.files import digest, write_whole
+    from tokenrt.files import digest
+    from tokenrt.pipeline.calibrations import new_calibration, ready_calibration
     from tokenrt.pipeline.request import resolve
-    from tokenrt.pipeline.stages.calibrate import new_calibration, ready_calibration
-    from tokenrt.pipeline.stages.graphs import rewritten_graph
+    from tokenrt.pipeline.stages import flow
 
     request = resolve(replace(options, precision="int8"), out, data, max_drop)
-    ready, graph = ready_calibration(request, None), rewritten_graph(request)
-    calibration = ready or new_calibration(request, graph)
-    path = request.work / f"precision.{digest(calibration.encode())[:8]}.json"
-    if not path.exists():  # it may have been edited since
-        write_whole(path, calibration.encode())
-    say(f"{calibration.verdict}\nWith {request.source.weights.describe(len(graph.labels))}:")
-    print(path)
+    measuring = flow.calibrated(request, graph := flow.rewritten(request))
+    ready = ready_calibration(request, measuring, None)
+    calibration = ready or new_calibration(request, measuring, None)
+    name = f"precision.{digest(calibration.encode())[:8]}.json"
+    # One that is there may have been edited since.
+    content = None if (request.work / name).exists() else calibration.encode()
+    _hand_over(request, graph.result, name, content, [calibration.verdict])
+
+
+def _hand_over(
+    request: "Request", graph: "Graph", name: str, content: bytes | None, notes: list[str]
+) -> None:
+    from tokenrt.console import say
+    from tokenrt.files import write_whole
+
+    if content:
+        write_whole(request.work / name, content)
+    say("\n".join([*notes, f"With {request.source.weights.describe(len(graph.labels))}:"]))
+    print(request.work / name)
 
 
 def train(

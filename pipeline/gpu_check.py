@@ -9,10 +9,10 @@ import numpy as np
 
 from tokenrt.backends.tensorrt import TensorRtBackend
 from tokenrt.bundle import Bundle
-from tokenrt.cli.options import BuildOptions
 from tokenrt.errors import TokenrtError
 from tokenrt.gpu import Gpu, find_gpu
 from tokenrt.kernels.loading import whole_plan_obstacle
+from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.request import resolve

@@ -1,4 +1,4 @@
-"""The user's options, checked and resolved. Free of torch, so that no change means no wait."""
+"""The user's options, checked and resolved. Free of torch, so an unchanged build is quick."""
 
 import math
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from pathlib import Path
 from tokenrt import calib
 from tokenrt.bundle import Precision, Weights
 from tokenrt.calib.record import Calibration, read_calibration, to_calibration
-from tokenrt.cli.options import BuildOptions, parse_size
 from tokenrt.data.labels import read_labels
-from tokenrt.errors import TokenrtError, check_input_limits
+from tokenrt.errors import TokenrtError, check_input_limits, check_max_drop
 from tokenrt.files import file_digest
 from tokenrt.kernels.targets import parse_targets
+from tokenrt.options import BuildOptions, parse_size
 from tokenrt.pipeline import hub
 from tokenrt.pipeline.catalogue import ModelSpec, find_model
+from tokenrt.pipeline.stages.runner import HashedPath
 from tokenrt.pipeline.weights_card import DEMO_NOTICE, notice_of, read_card
 from tokenrt.preprocess import DEFAULT_RESIZE, IMAGENET_MEAN, IMAGENET_STD, Resize, Size, Task
 
@@ -24,13 +25,17 @@ class ModelSource:
 
     model: str
     spec: ModelSpec | None
-    path: Path | None
+    file: HashedPath | None
     weights: Weights
     size: Size | None
     labels: list[str] | None
     mean: tuple[float, ...]
     std: tuple[float, ...]
     task: str | None
+
+    @property
+    def path(self) -> Path | None:
+        return self.file.path if self.file else None
 
     @property
     def name(self) -> str:
@@ -40,7 +45,7 @@ class ModelSource:
 
     def stored_ranges(self) -> Calibration | None:
         if self.weights.origin == "demo":
-            return read_calibration(Path(calib.__file__).parent / "ranges" / f"{self.model}.json")
+            return read_calibration(_demo_ranges(self.model))
         if self.spec and self.path and (ranges := read_card(self.path).get("ranges")):
             return to_calibration(ranges, self.path)
         return None
@@ -59,17 +64,16 @@ class Request:
     def batch(self) -> int:
         return 1 if self.options.batch is None else self.options.batch
 
-    def resize_for(self, task: Task) -> Resize:
-        if task == "segmentation" and self.options.resize not in (None, "stretch"):
-            raise TokenrtError(
-                "A segmenter's mask covers the whole frame, so its RESIZE is stretch."
-            )
-        return self.options.resize or DEFAULT_RESIZE[task]
-
     @property
     def work(self) -> Path:
         """Where the stages keep their files; all precisions share it."""
         return self.folder.parent / ".tokenrt-work" / self.source.name
+
+
+def resize_for(task: Task, chosen: Resize | None) -> Resize:
+    if task == "segmentation" and chosen not in (None, "stretch"):
+        raise TokenrtError("A segmenter's mask covers the whole frame, so its RESIZE is stretch.")
+    return chosen or DEFAULT_RESIZE[task]
 
 
 def resolve(
@@ -80,6 +84,7 @@ def resolve(
 ) -> Request:
     if (data is None) != (max_drop is None):
         raise TokenrtError("DATA and MAX_DROP go together. To calibrate on images, give CALIB.")
+    check_max_drop(max_drop)
     source = _onnx_source(options, options.onnx) if options.onnx else _model_source(options)
     has_ranges = options.calib or options.policy or data or source.weights.origin == "random"
     precision = options.precision or ("int8" if has_ranges or source.stored_ranges() else "fp16")
@@ -91,7 +96,7 @@ def resolve(
     request = Request(source, options, precision, folder, data, max_drop)
     parse_targets(options.target)
     if source.spec:
-        request.resize_for(source.spec.task)
+        resize_for(source.spec.task, options.resize)
     check_input_limits(source.size or (32, 32), request.batch)
     return request
 
@@ -112,6 +117,11 @@ def _model_source(options: BuildOptions) -> ModelSource:
         weights = Weights("user", path.name, file_digest(path), notice_of(spec, path))
     elif path := spec.demo_weights:
         weights, card = Weights("demo", path.name, file_digest(path), DEMO_NOTICE), read_card(path)
+    elif _demo_ranges(name).exists():
+        raise TokenrtError(
+            "This is the device's wheel, which has no demo weights. Give WEIGHTS=file, or install "
+            "from the repository: pip install '.[host]'"
+        )
     elif spec.family == "resnet":
         path = hub.resnet_weights(spec.scale)
         weights = Weights("pretrained", f"timm/{name}.a1_in1k", file_digest(path))
@@ -127,7 +137,8 @@ def _model_source(options: BuildOptions) -> ModelSource:
     if size:
         spec.check_size(size)
     labels = read_labels(options.labels) if options.labels else None
-    return ModelSource(name, spec, path, weights, size, labels, IMAGENET_MEAN, IMAGENET_STD, None)
+    file = HashedPath(path, lambda _: weights.digest) if path else None
+    return ModelSource(name, spec, file, weights, size, labels, IMAGENET_MEAN, IMAGENET_STD, None)
 
 
 def _onnx_source(options: BuildOptions, path: Path) -> ModelSource:
@@ -143,11 +154,16 @@ def _onnx_source(options: BuildOptions, path: Path) -> ModelSource:
     )
     if min(std) <= 0:
         raise TokenrtError(f"STD is {options.std}; it must be above 0.")
-    weights = Weights("user", path.name, digest_with_external_data(path))
+    file = HashedPath(path, digest_with_external_data)
+    weights = Weights("user", path.name, file.key)
     labels = read_labels(options.labels) if options.labels else None
     return ModelSource(
-        path.stem, None, path, weights, parse_size(options.size), labels, mean, std, options.task
+        path.stem, None, file, weights, parse_size(options.size), labels, mean, std, options.task
     )
+
+
+def _demo_ranges(model: str) -> Path:
+    return Path(calib.__file__).parent / "ranges" / f"{model}.json"
 
 
 def _triple(name: str, text: str | None, default: tuple[float, ...]) -> tuple[float, ...]:

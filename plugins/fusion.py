@@ -9,18 +9,38 @@ import onnx_graphsurgeon as gs
 
 from tokenrt import plugins
 from tokenrt.backends.cpu import open_session
-from tokenrt.graphs.groups import Definition, OpenGraph, group_of, layer_of
-from tokenrt.graphs.nodes import LAYOUT_OPS, in_order, is_constant, lengths, prune, replace_tensor
+from tokenrt.graphs.groups import Definition, Group, OpenGraph, group_of, layer_of
+from tokenrt.graphs.nodes import LAYOUT_OPS, lengths, nodes_between, prune, replace_tensor
 from tokenrt.graphs.protos import infer_shapes, to_model
 from tokenrt.plugins.matching import PICKS, Match, NearMissError
 
 TOLERANCE = 1e-3
 
 
+@dataclass(frozen=True)
+class Miss:
+    kind: str
+    cause: str
+    remedy: str
+
+
 @dataclass
 class Findings:
     matched: Counter[str] = field(default_factory=Counter)
-    near_misses: list[str] = field(default_factory=list)
+    misses: dict[str, Miss] = field(default_factory=dict)  # by the node that each was found from
+
+    @property
+    def notes(self) -> list[str]:
+        """The counts, and then one note for all that stay native for the same reason."""
+        counts = ", ".join(f"{count} {kind}" for kind, count in self.matched.items())
+        notes = [f"Matched: {counts or 'no fused op'}."]
+        for miss, count in Counter(self.misses.values()).items():
+            first = next(name for name, each in self.misses.items() if each == miss)
+            places = f"1 place, {first}" if count == 1 else f"{count} places, from {first} on"
+            notes.append(
+                f"{miss.kind} stays native in {places}: {miss.cause}. To fuse it, {miss.remedy}."
+            )
+        return notes
 
 
 def fuse(graph: gs.Graph) -> tuple[OpenGraph, Findings]:
@@ -30,43 +50,60 @@ def fuse(graph: gs.Graph) -> tuple[OpenGraph, Findings]:
         for node in list(graph.nodes):
             if not node.outputs or group_of(node):  # an earlier match took it
                 continue
-            anchor = node.name
+            anchor, name = node.name, f"{kind.lower()}{findings.matched[kind]}"
             try:
-                if match := pattern.match(node):
-                    _replace(opened, match, f"{kind.lower()}{findings.matched[kind]}")
-                    findings.matched[kind] += 1
-            except NearMissError as reason:
-                findings.near_misses.append(
-                    f"{anchor} looks like {kind}, but stays native: {reason}."
-                )
+                if not (match := pattern.match(node)):
+                    continue
+                group, output = _checked_definition(graph, match, name)
+            except Exception as error:  # a fault in a pattern costs only speed
+                findings.misses.setdefault(anchor, _miss(kind, error))
                 prune(graph)
+                continue
+            _replace(opened, match, name, group, output)
+            findings.matched[kind] += 1
+    left = {node.name for node in graph.nodes}  # a later pattern may have taken it after all
+    findings.misses = {name: each for name, each in findings.misses.items() if name in left}
     return opened, findings
 
 
-def _replace(opened: OpenGraph, match: Match, name: str) -> None:
-    graph = opened.graph
-    old = _nodes_between(match.sources, match.output)
+def _miss(kind: str, error: Exception) -> Miss:
+    if isinstance(error, NearMissError):
+        return Miss(kind, str(error), error.remedy)
+    cause = f"tokenrt's pattern failed with {type(error).__name__}"
+    return Miss(kind, cause, "report this, with the ONNX file")
+
+
+def _checked_definition(graph: gs.Graph, match: Match, name: str) -> tuple[Group, gs.Tensor]:
+    """Adds the fused op's nodes beside those that it replaces. Nothing reads them yet."""
+    old = nodes_between(match.sources, match.output)
     group, output = match.define(Definition(graph, name))
-    new = _nodes_between(match.sources, output)
-    names = [node.name for node in old]
-    kept, inside = {id(node) for node in new}, {id(node) for node in old}
-    for node in old:
-        for tensor in node.outputs:
-            outside = [each for each in tensor.outputs if id(each) not in inside | kept]
-            read = outside or any(tensor is each for each in graph.outputs)
-            if read and tensor is not match.output and not _is_view_of(tensor, match.sources):
-                reader = outside[0].name if outside else "the graph's output"
-                raise NearMissError(f"{reader} also reads what {node.name} computes")
-    batch = 1 if graph.inputs[0].shape[0] == 1 else 2
-    _compare(match, (old, new), output, batch)
+    new = nodes_between(match.sources, output)
+    others = [each for each in graph.inputs if not any(each is x for x in match.sources)]
+    if any(x is each for node in (*old, *new) for x in node.inputs for each in others):
+        raise NearMissError("it also depends on other tensors")
+    inside = {id(node) for node in (*old, *new)}
+    for tensor in (each for node in old for each in node.outputs):
+        outside = any(id(each) not in inside for each in tensor.outputs)
+        read = outside or any(tensor is each for each in graph.outputs)
+        if read and tensor is not match.output and not _is_view_of(tensor, match.sources):
+            raise NearMissError(
+                "another layer also reads a value from inside it",
+                "let other layers read only its input and its output",
+            )
+    _compare(match, (old, new), output, batch=1 if graph.inputs[0].shape[0] == 1 else 2)
+    kept = set(map(layer_of, new))
+    group.replaces = [node.name for node in old if node.name not in kept]
+    return group, output
+
+
+def _replace(opened: OpenGraph, match: Match, name: str, group: Group, output: gs.Tensor) -> None:
     with opened.rewiring():
-        replace_tensor(graph, match.output, output)
+        replace_tensor(opened.graph, match.output, output)
     output.dtype, output.shape = match.output.dtype, match.output.shape
-    group.replaces = [each for each in names if each not in map(layer_of, new)]
     opened.groups[name] = group
-    prune(graph)
-    if any(each.shape is None for each in group.inputs):
-        infer_shapes(graph)
+    prune(opened.graph)
+    if any(each.shape is None for each in group.inputs) or not group_of(output.inputs[0]):
+        infer_shapes(opened.graph)  # later patterns may look at its nodes that are outside it
 
 
 def _is_view_of(tensor: gs.Tensor, sources: Sequence[gs.Tensor]) -> bool:
@@ -76,21 +113,6 @@ def _is_view_of(tensor: gs.Tensor, sources: Sequence[gs.Tensor]) -> bool:
             return False
         tensor = tensor.inputs[0].inputs[0]
     return True
-
-
-def _nodes_between(sources: Sequence[gs.Tensor], output: gs.Tensor) -> list[gs.Node]:
-    nodes: dict[int, gs.Node] = {}
-    stack = [output]
-    while stack:
-        tensor = stack.pop()
-        if is_constant(tensor) or not tensor.name or any(tensor is each for each in sources):
-            continue
-        if not tensor.inputs:
-            raise NearMissError("it also depends on other tensors")
-        if id(node := tensor.inputs[0]) not in nodes:
-            nodes[id(node)] = node
-            stack += node.inputs
-    return list(in_order(list(nodes.values())))
 
 
 def _compare(

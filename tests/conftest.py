@@ -16,8 +16,8 @@ from hypothesis import settings
 
 import tokenrt
 from tokenrt.benchmarks.video import write_clip
-from tokenrt.cli.options import BuildOptions
 from tokenrt.files import digest
+from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.request import resolve
 

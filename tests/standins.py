@@ -224,7 +224,7 @@ class TensorRT:
     nptype = staticmethod(onnx.helper.tensor_dtype_to_np_dtype)
 
     def __init__(self, cuda):
-        self.cuda, self.builds, self.runs_fail = cuda, 0, False
+        self.cuda, self.builds, self.runs_fail, self.has_tf32 = cuda, 0, False, True
         self.refused_ops, self.spoil = set(), lambda kinds, outputs: None
         self.timings_read = []
         for name in ("V3", "V3OneCore", "V3OneBuild", "V3OneRuntime", "CreatorV3One"):
@@ -264,7 +264,7 @@ class TensorRT:
 
     def Builder(self, logger):
         def build(network, config):
-            assert (network.flags, config.cleared) == (2, [7])
+            assert (network.flags, config.cleared) == (2, [7] * self.has_tf32)
             model, (batch, *image) = network.model, shape_of(network.model.graph.input[0])
             assert len(config.profiles) == (batch == -1)
             least, best, most = config.profiles[0].shapes if batch == -1 else [(batch, *image)] * 3

@@ -27,14 +27,14 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 import tokenrt
 from tokenrt import TokenrtError
 from tokenrt.bundle import GRAPH, MANIFEST, open_bundle
-from tokenrt.cli.options import BuildOptions
 from tokenrt.kernels.targets import DEFAULT_SMS
+from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import existing_or_new, make_bundle
 from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.models.network import new_network
 from tokenrt.pipeline.models.weights import load_network, stored_tensors
 from tokenrt.pipeline.request import resolve
-from tokenrt.pipeline.stages import cache, publish
+from tokenrt.pipeline.stages import flow, publish, runner
 
 
 def test_the_main_job(cli, tmp_path):
@@ -44,7 +44,7 @@ def test_the_main_job(cli, tmp_path):
     assert {each.sm for each in bundle.compiled.cubins} == set(DEFAULT_SMS)
     assert "81 to 104, as the GPU chooses, from pixels to logits, in one launch plan" in said
     assert bundle.manifest.int8_share >= 0.85
-    assert (bundle.folder / "rtx.plan").stat().st_size > 5e6
+    assert "parsed the graph" in said and not list(bundle.folder.glob("*.plan"))
     assert " ..." not in cli("engine", "--model=ceit_t", "--precision=int8")
     assert not [each for each in bundle.manifest.files if str(ROOT).encode() in bundle.read(each)]
 
@@ -115,7 +115,7 @@ def test_every_model_builds_at_every_precision(cli, name):
             *size,
         )
         assert f"Matched: {fused[MODELS[name].family]}." in said
-        assert "RANDOM" in said and "rtx.plan" in said and "stays native" not in said
+        assert "RANDOM" in said and "parsed the graph" in said and "stays native" not in said
         assert precision == "fp32" or "every layer has a kernel" in said
 
 
@@ -205,7 +205,13 @@ def engine(tmp_path, capsys):
 def test_only_what_is_stale_is_made_again(engine, tmp_path, monkeypatch):
     calib = write_images(tmp_path / "photos", 9)
     (calib / "gone.png").symlink_to("nowhere")
-    assert engine("fp16", calib=calib) == ["Exporting", "Rewriting", "Calibrating", "Converting"]
+    assert engine("fp16", calib=calib) == [
+        "Exporting",
+        "Rewriting",
+        "Calibrating",
+        "Making",
+        "Converting",
+    ]
     assert engine("int8", calib=calib) == ["Calibrating", "Converting"]
     assert engine("int8", calib=calib) == []
     assert engine("int8", calib=calib, batch=2) == ["Converting"]
@@ -218,18 +224,98 @@ def test_only_what_is_stale_is_made_again(engine, tmp_path, monkeypatch):
     assert engine() == ["Converting"]
     assert (tmp_path / "bundle" / "notes.txt").read_text() == "mine"
     assert (tmp_path / "bundle" / "old.plan").exists()  # no record lists it
-    monkeypatch.setattr("tokenrt.pipeline.build.code_digest", lambda name: "other kernels")
-    assert engine() == ["Converting"]
+    shutil.rmtree(tmp_path / ".tokenrt-work")
+    assert engine() == []
+    monkeypatch.setattr(runner, "code_digest", lambda: "an upgrade")
+    assert engine() == ["Exporting", "Rewriting", "Making", "Converting"]
     export(seeded(Ceit(depth=1), seed=1), tmp_path / "net.onnx")
     with pytest.raises(TokenrtError, match="made with other weights"):
         existing_or_new(resolve(BuildOptions(onnx=tmp_path / "net.onnx"), tmp_path / "bundle"))
-    assert engine() == ["Exporting", "Rewriting", "Converting"]
+    assert engine() == ["Exporting", "Rewriting", "Making", "Converting"]
 
 
-def test_every_stage_hashes_code_that_exists():
-    assert not [
-        each for stage in cache.CODE.values() for each in stage if not list(cache.ROOT.glob(each))
-    ]
+def test_ranges_are_measured_again_when_a_pattern_changes(tmp_path):
+    """The key is read in a new process, from a copy of the code."""
+    shutil.copytree(ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("*.safetensors"))
+    program = (
+        "from tokenrt.options import BuildOptions as O; from tokenrt.pipeline.stages import flow;"
+        "from tokenrt.pipeline.request import resolve; r = resolve(O('ceit_t', weights='random'));"
+        "print(flow.calibrated(r, flow.rewritten(r)).key)"
+    )
+
+    def key():
+        return subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path / "src")
+
+    before = key()
+    request = resolve(BuildOptions("ceit_t", weights="random"))
+    assert before.decode().strip() == flow.calibrated(request, flow.rewritten(request)).key
+    with (tmp_path / "src/tokenrt/plugins/leff/pattern.py").open("a") as file:
+        file.write("# changed")
+    assert key() != before
+
+
+def test_a_stage_runs_again_only_for_other_inputs_or_a_damaged_result(tmp_path):
+    runs = []
+
+    def read(file: runner.HashedPath, times: int) -> bytes:
+        runs.append(times)
+        return file.path.read_bytes() * times
+
+    def result(name, times):
+        file = runner.HashedPath(tmp_path / name)
+        return runner.Stage(
+            None, bytes.upper, runner.Stage(None, read, file, times, keep_in=tmp_path)
+        ).result
+
+    for name, text in (("a", "x"), ("moved", "x"), ("b", "y")):
+        (tmp_path / name).write_text(text)
+    found = [result(*each) for each in (("a", 1), ("moved", 1), ("a", 2), ("b", 2))]
+    assert (found, runs) == ([b"X", b"X", b"XX", b"YY"], [1, 2, 2])
+    kept = tmp_path / "read.stage"
+    kept.write_bytes(kept.read_bytes().replace(b"yy", b"zz"))
+    assert result("b", 2) == b"YY"
+    with pytest.raises(AttributeError, match="key"):  # its content would not count
+        assert runner.Stage(None, read, tmp_path / "a", 1).key
+
+
+def test_the_library_builds_what_the_command_does(cli, tmp_path, monkeypatch):
+    export(seeded(Ceit(depth=1)), tmp_path / "net.onnx")
+    monkeypatch.chdir(tmp_path)
+    options = {"size": (48, 80), "mean": (0.1, 0.2, 0.3), "std": 0.5, "batch": np.int64(2)}
+    folder = tokenrt.build(onnx="net.onnx", plugins="off", backend="cpu", **options)
+    assert folder == tmp_path / "engines" / "net-fp16" and tokenrt.load(folder).manifest.batch == 2
+    typed = "--onnx=net.onnx --plugins=off --size=48x80 --mean=0.1,0.2,0.3 --std=0.5 --batch=2"
+    assert " ..." not in cli("engine", *typed.split(), "--backend=cpu")
+    for options, cause in (
+        ({"precision": "int4"}, "PRECISION is 'int4'"),
+        ({"batch": 1.5}, "BATCH is 1.5"),
+        ({"modle": "x"}, "no option 'modle'"),
+        ({"labels": ["a", "b"]}, "not a list"),
+        ({"backend": "gpu"}, "no BACKEND"),
+        ({"data": ".", "max_drop": float("nan")}, "MAX_DROP is nan"),
+        ({"calib": "rtsp://me:hunter2@host/x"}, r"cannot be an address, and is rtsp://\*\*\*@"),
+    ):
+        with pytest.raises(TokenrtError, match=cause):
+            tokenrt.build("ceit_t", **options)
+    program = (
+        "import sys, tokenrt.pipeline.build; sys.exit(bool({'typer', 'torch'} & set(sys.modules)))"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_devices_wheel_has_no_demo_weights(tmp_path):
+    for name in ("Makefile", "pyproject.toml", "README.md", "src", "requirements"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    settings = {name: value for name, value in os.environ.items() if "MAKE" not in name}
+    settings["PIP_NO_BUILD_ISOLATION"] = "0"  # which turns it off, so no network is needed
+    command = ["make", "-s", "-o", f"{sys.prefix}/.ready", "wheel", f"VENV={sys.prefix}"]
+    subprocess.run(command, cwd=tmp_path, env=settings, check=True)
+    (wheel,) = (tmp_path / "dist").iterdir()
+    assert wheel.stat().st_size < 2e6
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    command = [sys.executable, "-m", "tokenrt", "engine", "--model=ceit_t"]
+    said = subprocess.run(command, cwd=tmp_path / "site", capture_output=True, text=True).stderr
+    assert "has no demo weights" in said
 
 
 KILLED = """
@@ -248,7 +334,7 @@ cli.main()
 def test_a_kill_at_any_write_leaves_the_old_bundle_or_the_new(engine, tmp_path):
     engine("fp32")
     export(seeded(Ceit(depth=1), seed=1), tmp_path / "net.onnx")
-    arguments = ["engine", "--onnx=net.onnx", "--out=bundle", "--precision=fp16", "--target=orin"]
+    arguments = ["engine", "--onnx=net.onnx", "--out=bundle", "--precision=fp16", "--target=rtx40"]
     seen = []
     for writes in (0, 1, 3, 1, 3, 8, 10, 11, 0, 99):
         done = subprocess.run(
@@ -350,9 +436,10 @@ def test_any_change_to_a_manifest_opens_safely_or_is_our_error(copied, steps, va
         assert all((folder / name).resolve().is_relative_to(folder) for name in names)
 
 
-def test_a_bundle_of_format_1_still_opens():
-    """Stored as the first release wrote it. It is never made again."""
-    folder = ROOT / "tests" / "stored" / "format-1"
+@pytest.mark.parametrize("release", ["format-1", "format-2"])
+def test_a_released_bundle_still_opens(release):
+    """Stored as that release wrote it. It is never made again."""
+    folder = ROOT / "tests" / "stored" / release
     expected = json.loads((folder / "expected.json").read_text())
     model = tokenrt.load(folder / "bundle", "cpu")
     frame = np.arange(48 * 80 * 3).reshape(48, 80, 3).astype(np.uint8)

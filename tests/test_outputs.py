@@ -22,8 +22,8 @@ from tokenrt import TokenrtError
 from tokenrt.bench import publish
 from tokenrt.benchmarks.video import moving_scene, write_clip
 from tokenrt.bundle import open_bundle
-from tokenrt.cli.options import BuildOptions
 from tokenrt.files import claiming, write_whole
+from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.request import resolve
@@ -57,7 +57,7 @@ def test_a_users_export_folder_is_no_bundle(bundle, common, tmp_path):
 
 def test_a_new_bundle_replaces_only_what_the_records_list(bundle, common, tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/format-1/bundle", tmp_path / "bundle")
-    build_here(open_bundle(folder), "auto")
+    build_here(open_bundle(folder), "rtx")
 
     def engine(onnx=common / "vt.onnx"):
         make_bundle(resolve(BuildOptions(None, "fp16", onnx=onnx, plugins="off"), folder))
@@ -83,12 +83,19 @@ def test_two_builds_to_one_folder_both_finish(bundle, tiny, common, cli, tmp_pat
     tiny("ceit", "fp16")
 
     def engine(name):
-        return cli("engine", "--onnx", common / f"{name}.onnx", "--plugins=off", "--out=both")
+        return cli(
+            "engine",
+            "--onnx",
+            common / f"{name}.onnx",
+            "--plugins=off",
+            "--target=rtx40",
+            "--out=both",
+        )
 
     with ThreadPoolExecutor() as pool:
         assert all("rtx.plan" in said for said in pool.map(engine, ("vt", "ceit")))
     written = (tmp_path / "both" / "rtx.plan").stat().st_mtime_ns
-    build_here(open_bundle(tmp_path / "both"), "auto")
+    build_here(open_bundle(tmp_path / "both"), "rtx")
     assert (tmp_path / "both" / "rtx.plan").stat().st_mtime_ns == written
 
 

@@ -22,13 +22,13 @@ from tokenrt.backends.cpu import CpuBackend
 from tokenrt.bundle import CONSTANTS, PRECISION, PROBE, open_bundle
 from tokenrt.calib.lower import lower
 from tokenrt.calib.record import Calibration, read_calibration
-from tokenrt.cli.options import BuildOptions
 from tokenrt.files import digest
 from tokenrt.kernels.loading import read_constants
 from tokenrt.kernels.targets import ARCHITECTURES
+from tokenrt.options import BuildOptions
 from tokenrt.pipeline.models import ceit
 from tokenrt.pipeline.request import resolve
-from tokenrt.pipeline.stages.graphs import rewritten_graph
+from tokenrt.pipeline.stages import flow
 from tokenrt.plugins import launch_plans
 from tokenrt.plugins.joining import neighbours, plan_graph
 from tokenrt.plugins.planning import Buffer, Call, Step, Tactic, View
@@ -148,7 +148,7 @@ def test_the_interpreter_runs_a_bundles_own_plan(tiny, precision):
 
 def test_any_mix_of_precisions_is_one_plan(tiny, common, tmp_path):
     stored = read_calibration(tiny("whole", "int8").folder / PRECISION)
-    graph = rewritten_graph(resolve(BuildOptions(onnx=common / "whole.onnx"), tmp_path / "b"))
+    graph = flow.rewritten(resolve(BuildOptions(onnx=common / "whole.onnx"), tmp_path / "b")).result
     images, random = probe_images(graph.size)[:2], np.random.default_rng(0)
     for share in (0.5, 0.5, 1):
         choices = {
@@ -228,7 +228,7 @@ def test_a_stem_that_overflows_fp16_is_still_one_plan(tmp_path, build):
 
 def test_stored_ranges_that_name_a_node_now_fused_still_keep_it_fp32(tiny, common, tmp_path):
     tiny("whole", "fp16")
-    graph = rewritten_graph(resolve(BuildOptions(onnx=common / "whole.onnx"), tmp_path / "b"))
+    graph = flow.rewritten(resolve(BuildOptions(onnx=common / "whole.onnx"), tmp_path / "b")).result
     lowered = lower(graph.content, "fp16", Calibration(keep_fp32=["lca.norm2.LayerNormalization"]))
     assert lowered.unfused == ["classhead0"]
     assert {each.precision for each in lowered.layers if "feedforward" in each.name} == {"fp32"}

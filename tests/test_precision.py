@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from conftest import ROOT
 from damage import damaged, doubling, zeroing
 from onnx import TensorProto, helper
 from others import SIZE, Ceit, export, photos, seeded, write_images
@@ -17,18 +18,18 @@ import tokenrt
 from tokenrt import TokenrtError
 from tokenrt.backends.cpu import CpuBackend
 from tokenrt.benchmarks.video import write_clip
-from tokenrt.bundle import GRAPH, PRECISION, PROBE
+from tokenrt.bundle import GRAPH, PRECISION, PROBE, open_bundle
 from tokenrt.calib.images import sample_images
 from tokenrt.calib.int8 import quantise_weight
-from tokenrt.calib.measure import measure_ranges
-from tokenrt.calib.record import read_calibration
-from tokenrt.cli.options import BuildOptions
+from tokenrt.calib.measure import measure_ranges, smoothing_gain
+from tokenrt.calib.record import read_calibration, to_calibration
 from tokenrt.data.images import list_images
-from tokenrt.pipeline.build import make_bundle
+from tokenrt.options import BuildOptions
+from tokenrt.pipeline.build import existing_or_new, make_bundle
 from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.models.weights import load_network, save_network
 from tokenrt.pipeline.request import resolve
-from tokenrt.pipeline.stages.graphs import rewritten_graph
+from tokenrt.pipeline.stages import flow, runner
 from tokenrt.probe import Probe, logit_noise
 from tokenrt.report import make_report
 
@@ -86,15 +87,43 @@ def test_dead_channels_and_black_frames_give_usable_ranges(tmp_path):
     network = seeded(Ceit(depth=1))
     for tensor in (network.stem[1].weight, network.stem[1].bias, network.blocks[0].n2.weight):
         tensor.data[:5] = 0
-    graph = rewritten_graph(
+    graph = flow.rewritten(
         resolve(BuildOptions(onnx=export(network, tmp_path / "n.onnx")), tmp_path / "b")
-    )
+    ).result
     for ranges in measure_ranges(graph.content, np.zeros((3, *SIZE, 3), np.uint8)).values():
         for variant in ranges.variants.values():
             assert np.isfinite(
                 [*variant.amax.values(), *variant.error.values(), *variant.gain]
             ).all()
             assert min(variant.gain, default=1) > 0
+
+
+@pytest.mark.parametrize("alpha", [0.5, 0.8])
+def test_the_smoothing_is_modelopts_smoothquant(alpha):
+    import modelopt.torch.quantization as mtq
+
+    layer = seeded(torch.nn.Sequential(torch.nn.Linear(16, 8)))
+    weight, rows = layer[0].weight.detach().numpy().copy(), torch.linspace(1, 40, 64).view(4, 16)
+    config = {**mtq.INT8_SMOOTHQUANT_CFG, "algorithm": {"method": "smoothquant", "alpha": alpha}}
+    theirs = mtq.quantize(layer, config, lambda model: model(rows))[0].input_quantizer
+    ratios = (
+        smoothing_gain(rows.numpy().max(0), weight[..., None], alpha)
+        / theirs.pre_quant_scale.numpy()
+    )
+    np.testing.assert_allclose(ratios, ratios.mean(), rtol=1e-5)
+
+
+def test_released_ranges_fit_a_graph_in_which_more_is_now_fused(build):
+    stored = ROOT / "tests" / "stored" / "format-2"
+    old = open_bundle(stored / "bundle")
+    new = build(None, "int8", onnx=stored / "network.onnx", policy=old.folder / PRECISION)
+    assert new.manifest.notes[0] == "Matched: 3 Attention, 3 LeFF, 2 Tokenizer."
+    was, now = ({x.name: x.precision for x in each.manifest.layers} for each in (old, new))
+    assert all(was[name] == now[name] for name in was.keys() & now.keys())
+    assert list(now.values()).count("int8") >= 14
+    assert Probe.decode(old.read(PROBE)).mismatch(CpuBackend.from_bundle(new).run, 1) is None
+    keep_fp32 = json.loads((old.folder / PRECISION).read_text()) | {"wide": ["a.node"]}
+    assert json.loads(to_calibration(keep_fp32, stored).encode()) == keep_fp32
 
 
 def test_calibration_images(tmp_path, capsys, monkeypatch):
@@ -218,7 +247,7 @@ def labelled(tiny, common, tmp_path):
     return engine
 
 
-def test_a_budget_returns_only_as_much_as_it_needs(labelled, tmp_path):
+def test_a_budget_falls_back_only_as_far_as_it_needs(labelled, tmp_path):
     (tmp_path / "data" / "masks").symlink_to(
         (tmp_path / "data" / "masks").rename(tmp_path / "linked")
     )
@@ -256,6 +285,25 @@ def test_a_searched_or_edited_choice_is_kept_reused_and_never_lost(
     path.write_text(json.dumps(record))
     with pytest.raises(TokenrtError, match=r"precision\.json.*int4"):
         labelled()
+
+
+def test_an_edited_choice_outlives_an_upgrade_and_is_checked_against_calib(
+    labelled, common, tmp_path, monkeypatch
+):
+    path = labelled(calib=common / "photos").folder / PRECISION
+    path.write_text(path.read_text().replace('"int8"', '"fp16"', 1))
+    edited = labelled(calib=common / "photos").manifest
+    monkeypatch.setattr(runner, "code_digest", lambda: "an upgrade")
+
+    def use(calib):
+        options = BuildOptions(None, "int8", onnx=common / "vt.onnx", calib=calib)
+        return existing_or_new(resolve(options, path.parent))
+
+    assert use(common / "photos").manifest == edited
+    with pytest.raises(TokenrtError, match="other CALIB"):
+        use(write_images(tmp_path / "others", 9))
+    again = labelled(calib=common / "photos").manifest
+    assert again.inputs != edited.inputs and again.layers == edited.layers
 
 
 def test_int8_without_ranges_or_calib_is_an_error(tmp_path, build):

@@ -1,5 +1,7 @@
 """Other people's exports: what matches, what stays native, and that nothing changes meaning."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from others import SIZE, Ceit, Vt, export, seeded
+from rewordings import Projectors, Tokenizers, reworded_ceit
 from torch import nn
 
 import tokenrt
@@ -52,14 +55,71 @@ EXPORTERS = [
 def test_ceit_variants_match(style, how, tmp_path):
     how = how | {"opset": max(how["opset"], 14)} if "sdpa" in style else how
     findings = rewritten(seeded(Ceit(style, depth=1)), tmp_path, **how)
-    assert (findings.matched, findings.near_misses) == ({"LeFF": 1, "Attention": 1}, [])
+    assert (findings.matched, findings.misses) == ({"LeFF": 1, "Attention": 1}, {})
 
 
 @pytest.mark.parametrize("how", EXPORTERS, ids=str)
 @pytest.mark.parametrize("style", ["", "einsum"])
 def test_vt_variants_match(style, how, tmp_path):
     findings = rewritten(seeded(Vt(style)), tmp_path, **how)
-    assert (findings.matched, findings.near_misses) == ({"Tokenizer": 2, "Projector": 2}, [])
+    assert findings.matched == {"Tokenizer": 2, "Projector": 2}
+    assert [each.kind for each in findings.misses.values()] == ["TokenTransformer"]  # no norms
+
+
+BOTH = [EXPORTERS[1], EXPORTERS[3]]
+TOKENIZERS = ["channels_first", "einsum", "repeated", "weights_first", "grouped_values"]
+
+
+@pytest.mark.parametrize("how", BOTH, ids=str)
+@pytest.mark.parametrize(
+    ("network", "matched"),
+    [
+        *((Tokenizers(each), {"Tokenizer": 1}) for each in (*TOKENIZERS, "values_by_head")),
+        (Tokenizers("recurrent"), {"Tokenizer": 2}),
+        *(
+            (Projectors(each), {"Tokenizer": 1, "Projector": 1})
+            for each in ("projected", "gated", "one_head")
+        ),
+        *(
+            (reworded_ceit(each), {"Attention": 2, "LeFF": 2})
+            for each in ("apart", "shared padded", "interleaved")
+        ),
+    ],
+    ids=lambda each: getattr(each, "style", ""),
+)
+def test_the_same_mathematics_matches_however_it_is_written(network, matched, how, tmp_path):
+    findings = rewritten(seeded(network), tmp_path, **how)
+    assert (findings.matched, findings.misses) == (matched, {})
+
+
+@pytest.mark.parametrize(
+    ("network", "kind", "cause", "remedy"),
+    [
+        (Tokenizers("over_tokens"), "Tokenizer", "softmax is over the tokens", "the positions"),
+        (Tokenizers("own_shares"), "Tokenizer", "4 heads", "one head"),
+        (Tokenizers("activated"), "Tokenizer", "is not the map", "pool that map"),
+        (Projectors("two_heads"), "Projector", "2 heads", "one head"),
+        (Projectors("elsewhere"), "Projector", "another map", "make the queries"),
+        (Projectors("no_norms"), "TokenTransformer", "not LayerNorm", "use LayerNorm"),
+    ],
+)
+def test_other_mathematics_gets_one_note(network, kind, cause, remedy, tmp_path):
+    (note,) = rewritten(seeded(network), tmp_path).notes[1:]
+    assert re.fullmatch(
+        f"{kind} stays native in 1 place, .*{cause}.*To fuse it, .*{remedy}.*", note
+    )
+
+
+@pytest.mark.parametrize("where", ["pattern.match", "pattern.define_tokens"])
+def test_a_pattern_that_fails_leaves_its_subgraph_native(where, tmp_path, monkeypatch):
+    from tokenrt.plugins.leff import pattern
+
+    real = pattern.match
+    fail = {"pattern.match": lambda node: real(node) and 1 / 0}.get(where, lambda *_: 1 / 0)
+    monkeypatch.setattr(f"tokenrt.plugins.leff.{where}", fail)
+    findings = rewritten(seeded(Ceit()), tmp_path)
+    assert findings.matched == {"Attention": 2}
+    assert re.search("LeFF stays native in 2 places.*ZeroDivisionError", findings.notes[1])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +135,8 @@ def test_vt_variants_match(style, how, tmp_path):
 def test_a_near_miss_stays_native_and_says_why(network, kind, reason, tmp_path):
     findings = rewritten(seeded(network), tmp_path)
     assert not findings.matched[kind]
-    assert sum(kind in each and reason in each for each in findings.near_misses) == 2
+    (note,) = [each for each in findings.notes if each.startswith(kind)]
+    assert "2 places" in note and reason in note and "To fuse it" in note
 
 
 @settings(max_examples=15)
@@ -94,7 +155,7 @@ def test_the_rewrite_never_changes_what_a_graph_computes(
 ):
     network = seeded(Ceit(" ".join(style), depth=1), seed)
     findings = rewritten(network, tmp_path_factory.mktemp("graph"), opset=opset, fold=fold)
-    assert findings.matched["LeFF"] + len(findings.near_misses) == 1
+    assert findings.matched["LeFF"] + len(findings.misses) == 1
 
 
 def test_any_classifier_goes_through_with_its_own_statistics(tmp_path, cli):

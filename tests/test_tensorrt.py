@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,11 @@ from tokenrt import TokenrtError, gpu, package
 from tokenrt.backends.cpu import CpuBackend
 from tokenrt.benchmarks import engines
 from tokenrt.benchmarks.peers import our_bundle
-from tokenrt.bundle import GRAPH, PROBE
+from tokenrt.bundle import GRAPH, PROBE, open_bundle
+from tokenrt.files import digest
 from tokenrt.pipeline import gpu_check
 from tokenrt.probe import Probe
+from tokenrt.race.choice import build_here
 from tokenrt.race.engines import ensure_engine
 from tokenrt.race.records import Trial
 from tokenrt.race.trial import try_candidate
@@ -202,6 +205,36 @@ def test_an_unusable_gpu_is_an_error_unless_the_cpu_is_asked_for(tiny, tmp_path,
     with pytest.raises(TokenrtError, match=r"cuda\.bindings.*BACKEND=cpu"):
         tokenrt.load(folder)
     assert "CPU" in repr(tokenrt.load(folder, "cpu"))
+
+
+def test_an_rtx_card_probes_the_hosts_engine_and_builds_only_if_it_fails(board, monkeypatch):
+    bundle, board = board("ceit")
+    board.trt.has_tf32, board.trt.__version__ = False, version("tensorrt-rtx")
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", board.trt)
+    ensure_engine(bundle, "rtx", None)
+    assert "TensorRT-RTX" in repr(tokenrt.load(bundle.folder, "rtx")) and board.trt.builds == 1
+    board.gpu = replace(board.gpu, name="Another")
+    board.trt.spoil = lambda kinds, outputs: board.trt.builds == 1 and outputs["logits"].fill(0)
+    assert "Another" in repr(tokenrt.load(bundle.folder, "rtx")) and board.trt.builds == 2
+
+
+def test_with_no_gpu_the_parser_is_a_check_and_only_an_rtx_target_keeps_an_engine(
+    tiny, common, tmp_path, monkeypatch
+):
+    """The real TensorRT-RTX."""
+    tiny("ceit", "fp16")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    options = {"onnx": common / "ceit.onnx", "out": tmp_path / "bundle"}
+    assert (tokenrt.build(target="rtx40", **options) / "rtx.plan").stat().st_size > 10_000
+    folder = tokenrt.build(target="orin", **options)
+    assert not list(folder.glob("*.plan*"))
+    model = onnx.load(folder / GRAPH)
+    model.graph.node[-1].op_type = "NoSuchOp"
+    (folder / GRAPH).write_bytes(content := model.SerializeToString())
+    bundle = open_bundle(folder)
+    bundle.manifest.files[GRAPH] = digest(content)
+    with pytest.raises(TokenrtError, match="could not parse the graph"):
+        build_here(bundle, "auto")
 
 
 def test_a_candidate_that_crashes_is_a_failed_trial(tiny, tmp_path):

@@ -20,11 +20,11 @@ from tokenrt.calib.layers import open_with_layers
 from tokenrt.calib.lower import lower
 from tokenrt.calib.policy import affordable, with_fp16_fallback
 from tokenrt.calib.record import Calibration
-from tokenrt.cli.options import BuildOptions
 from tokenrt.kernels.targets import ARCHITECTURES
+from tokenrt.options import BuildOptions
 from tokenrt.pipeline.models.vt import VTFPN
 from tokenrt.pipeline.request import resolve
-from tokenrt.pipeline.stages.graphs import rewritten_graph
+from tokenrt.pipeline.stages import flow
 from tokenrt.plugins.interpreter import fewest_programs
 from tokenrt.plugins.joining import plan_graph, without_kernel
 from tokenrt.plugins.native import reference as native
@@ -40,7 +40,7 @@ DOWNSAMPLES = [f"layer{at}.0.downsample.0" for at in (2, 3, 4)]
 def small_fpn(common):
     """The demo segmenter's rewritten graph at a small size, and its stored ranges."""
     request = resolve(BuildOptions("vt_fpn_r18", size=SMALL), common / "small-fpn" / "bundle")
-    return rewritten_graph(request), request.source.stored_ranges()
+    return flow.rewritten(request).result, request.source.stored_ranges()
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp16"])

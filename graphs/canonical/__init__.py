@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Sequence
 
 import onnx_graphsurgeon as gs
 
@@ -11,6 +12,7 @@ from tokenrt.graphs.groups import group_of
 from tokenrt.graphs.nodes import is_constant, prune
 from tokenrt.graphs.protos import infer_shapes
 
+Rule = Callable[[gs.Graph, gs.Node], bool]
 RULES = (*composites.RULES, *arithmetic.RULES, *layout.RULES)
 
 
@@ -22,12 +24,12 @@ def canonicalise(graph: gs.Graph) -> None:
     _name_nodes(graph)
 
 
-def simplify(graph: gs.Graph) -> None:
+def simplify(graph: gs.Graph, rules: Sequence[Rule] = RULES) -> None:
     """Apply the rules outside fused ops until none fits. A rule returns whether it did."""
     changed = True
     while changed:
         changed = False
-        for rule in RULES:
+        for rule in rules:
             applied = False
             for node in list(graph.nodes):
                 alive = any(each.outputs or each in graph.outputs for each in node.outputs)

@@ -1,9 +1,10 @@
 """Rules that remove copies which do no work."""
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from tokenrt.graphs.groups import group_of
-from tokenrt.graphs.nodes import is_constant, producer, replace_tensor, sole_reader
+from tokenrt.graphs.nodes import integers, is_constant, producer, replace_tensor, sole_reader
 
 
 def drop_idle(graph: gs.Graph, node: gs.Node) -> bool:
@@ -26,6 +27,23 @@ def drop_idle(graph: gs.Graph, node: gs.Node) -> bool:
     if idle:
         replace_tensor(graph, y, x)
     return bool(idle)
+
+
+def only_element_to_reshape(graph: gs.Graph, node: gs.Node) -> bool:
+    """`x[:, 0]` where that axis has one element."""
+    if node.op != "Gather" or not is_constant(node.inputs[1]) or node.inputs[1].values.size != 1:
+        return False
+    x, axis = node.inputs[0], node.attrs.get("axis", 0)
+    if (
+        x.dtype != np.float32
+        or axis < 1
+        or x.shape[axis] != 1
+        or not all(isinstance(each, int) for each in x.shape[1:])
+    ):
+        return False
+    node.op, node.attrs = "Reshape", {}
+    node.inputs[1] = gs.Constant(f"{node.name}.1", integers(-1, *node.outputs[0].shape[1:]))
+    return True
 
 
 def merge_transposes(graph: gs.Graph, node: gs.Node) -> bool:
@@ -73,4 +91,4 @@ def _order(transpose: gs.Node) -> list[int]:
     return list(reversed(range(len(transpose.inputs[0].shape))))
 
 
-RULES = (drop_idle, merge_transposes, merge_reshapes, merge_twins)
+RULES = (drop_idle, only_element_to_reshape, merge_transposes, merge_reshapes, merge_twins)

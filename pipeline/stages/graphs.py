@@ -1,19 +1,14 @@
-"""The two stages that all precisions share, with their cache."""
+"""The FP32 graph: exported or imported, and then rewritten into fused ops."""
 
 from dataclasses import dataclass, replace
-from typing import Any
-
-import msgspec
-from filelock import FileLock
 
 from tokenrt.errors import TokenrtError
-from tokenrt.files import digest
 from tokenrt.pipeline.imagenet import imagenet_labels
-from tokenrt.pipeline.request import ModelSource, Request
-from tokenrt.pipeline.stages.cache import cached, code_digest
+from tokenrt.pipeline.request import ModelSource
+from tokenrt.pipeline.stages.check import has_fixed_batch, input_size
+from tokenrt.pipeline.stages.import_onnx import import_onnx
+from tokenrt.pipeline.stages.rewrite import rewrite
 from tokenrt.preprocess import Size, Task
-
-EXPORTED, REWRITTEN = "exported.onnx", "rewritten.onnx"
 
 
 @dataclass(frozen=True)
@@ -27,48 +22,14 @@ class Graph:
     notes: list[str]
 
 
-def export_key(source: ModelSource) -> str:
-    described = (source.size, source.labels, source.mean, source.std, source.task)
-    return digest(source.model, source.weights.digest, described, code_digest("export"))
+def rewrite_graph(exported: Graph) -> Graph:
+    content, findings = rewrite(exported.content)
+    return replace(exported, content=content, notes=[*findings.notes, *exported.notes])
 
 
-def rewrite_key(source: ModelSource) -> str:
-    return digest(export_key(source), code_digest("rewrite"))
-
-
-def exported_graph(request: Request) -> Graph:
-    source = request.source
-    with FileLock(request.work / "stage.lock"):
-        content, facts = cached(
-            request.work / EXPORTED,
-            export_key(source),
-            "Exporting to ONNX",
-            lambda: _export(source),
-        )
-    return msgspec.convert(facts | {"content": content}, Graph, builtin_types=(bytes,))
-
-
-def rewritten_graph(request: Request) -> Graph:
-    exported = exported_graph(request)
-
-    def make() -> tuple[bytes, dict[str, Any]]:
-        from tokenrt.pipeline.stages.rewrite import rewrite
-
-        content, findings = rewrite(exported.content)
-        counts = ", ".join(f"{count} {kind}" for kind, count in findings.matched.items())
-        return content, {"notes": [f"Matched: {counts or 'no fused op'}.", *findings.near_misses]}
-
-    with FileLock(request.work / "stage.lock"):
-        key = rewrite_key(request.source)
-        content, facts = cached(request.work / REWRITTEN, key, "Rewriting into fused ops", make)
-    return replace(exported, content=content, notes=[*facts["notes"], *exported.notes])
-
-
-def _export(source: ModelSource) -> tuple[bytes, dict[str, Any]]:
-    from tokenrt.pipeline.stages.check import has_fixed_batch, input_size
-
+def export_graph(source: ModelSource) -> Graph:
     notes, multi_label, added = [], False, []
-    if source.spec:
+    if source.spec:  # only these need torch
         from tokenrt.pipeline.models.weights import load_network
         from tokenrt.pipeline.stages.export import export_network, random_network
 
@@ -80,8 +41,6 @@ def _export(source: ModelSource) -> tuple[bytes, dict[str, Any]]:
             )
         model, labels = export_network(network), network.labels
     else:
-        from tokenrt.pipeline.stages.import_onnx import import_onnx
-
         assert source.path
         imported = import_onnx(source.path, source.size, source.mean, source.std, source.task)
         model, multi_label, added = (
@@ -105,12 +64,12 @@ def _export(source: ModelSource) -> tuple[bytes, dict[str, Any]]:
         labels = imagenet_labels() or labels
         if labels[0] != "class 0" and source.weights.origin == "user":
             notes.append("Its 1,000 classes are taken to be ImageNet's; LABELS=file names others.")
-    facts = {
-        "task": "segmentation" if len(model.graph.output) == 2 else "classification",
-        "size": input_size(model),
-        "labels": [*(source.labels or labels), *added],
-        "multi_label": multi_label,
-        "fixed_batch": has_fixed_batch(model),
-        "notes": notes,
-    }
-    return model.SerializeToString(), facts
+    return Graph(
+        model.SerializeToString(),
+        "segmentation" if len(model.graph.output) == 2 else "classification",
+        input_size(model),
+        [*(source.labels or labels), *added],
+        has_fixed_batch(model),
+        multi_label,
+        notes,
+    )

@@ -1,24 +1,35 @@
 """A graph's launch plans, with their cubins and constants, as a bundle's files."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
-
-import onnx
 
 from tokenrt.bundle import CONSTANTS
 from tokenrt.console import progress
 from tokenrt.errors import TokenrtError
 from tokenrt.kernels.plan import Compiled
-from tokenrt.plugins.compiler import compile_kernels
+from tokenrt.pipeline.stages.convert import Converted
+from tokenrt.plugins.compiler import can_compile, compile_kernels
 from tokenrt.plugins.frames import FRAME_KERNELS
 from tokenrt.plugins.joining import plan_graph
 
 
+@dataclass(frozen=True)
+class Kernels:
+    compiled: Compiled
+    files: dict[str, bytes]
+    notes: list[str]
+
+
 def compile_graph(
-    model: onnx.ModelProto, batch: int, sms: Sequence[int]
-) -> tuple[Compiled, dict[str, bytes]]:
-    compiled, plans = plan_graph(model, batch, sms)
+    converted: Converted, batch: int, sms: Sequence[int], all_required: bool
+) -> Kernels:
+    unknown = [sm for sm in sms if not can_compile(sm)]
+    notes = [f"This Triton cannot compile for SM {sm}; a newer one can." for sm in unknown]
+    if notes and all_required:
+        raise TokenrtError(notes[0])
+    sms = [sm for sm in sms if sm not in unknown]
+    compiled, plans = plan_graph(converted.model, batch, sms)
     jobs = [*plans.jobs, *product(FRAME_KERNELS.values(), sms)]
     cubins = dict(progress(compile_kernels(jobs), "compiling", len(jobs)))
     for sm in sms:
@@ -31,4 +42,4 @@ def compile_graph(
     files = {cubin.file: image for cubin, image in cubins.items()}
     frames = {job: kernel.name for job, kernel in FRAME_KERNELS.items()}
     compiled = replace(compiled, cubins=list(cubins), frames=frames)
-    return compiled, files | {CONSTANTS: bytes(plans.pool.content)}
+    return Kernels(compiled, files | {CONSTANTS: bytes(plans.pool.content)}, notes)

@@ -14,7 +14,7 @@ from filelock import FileLock
 from tokenrt.bundle import MANIFEST, PRECISION
 from tokenrt.errors import TokenrtError
 from tokenrt.files import check_not_inputs, file_digest, write_whole
-from tokenrt.race.records import LOCK, SCRATCH, EngineRecord
+from tokenrt.race.records import LOCK, PORTABLE, SCRATCH, EngineRecord
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
@@ -53,7 +53,8 @@ def publish(folder: Path, files: Mapping[str, bytes], keep_engines: bool) -> Non
     with FileLock(folder / LOCK):  # no engine is being built from the old one
         # A precision file that is not ours has been kept as a copy, or taken over.
         ours = {*_bundle_files(folder), folder / PRECISION, folder / SCRATCH}
-        _stage(folder, staging, files, ours | (set() if keep_engines else _engine_files(folder)))
+        stale = _engine_files(folder, PORTABLE if keep_engines else "*.plan")
+        _stage(folder, staging, files, ours | stale)
         try:
             if not _exchange(staging, folder):  # network file systems cannot
                 folder.rename(_beside(folder, "old"))
@@ -98,9 +99,9 @@ def _bundle_files(folder: Path) -> set[Path]:
     return {folder / name for name in (MANIFEST, *listing.files)}
 
 
-def _engine_files(folder: Path) -> set[Path]:
+def _engine_files(folder: Path, pattern: str) -> set[Path]:
     found = set()
-    for path in folder.glob("*.plan.json"):
+    for path in folder.glob(f"{pattern}.json"):
         with suppress(OSError, UnicodeDecodeError, msgspec.MsgspecError):
             record = msgspec.json.decode(path.read_bytes(), type=EngineRecord)
             found.add(path)

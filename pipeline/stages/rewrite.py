@@ -2,7 +2,7 @@
 
 import onnx
 
-from tokenrt.graphs.canonical import simplify
+from tokenrt.graphs.canonical import broadcasts, simplify
 from tokenrt.graphs.groups import close_graph, open_graph
 from tokenrt.graphs.protos import infer_shapes
 from tokenrt.pipeline.stages.check import check_images, check_same, input_size, run_logits
@@ -11,6 +11,8 @@ from tokenrt.plugins.fusion import Findings, fuse
 
 def rewrite(exported: bytes) -> tuple[bytes, Findings]:
     graph = open_graph(exported).graph
+    # Not on import: it can change how pixels reach the first layer, and so that layer's ranges.
+    simplify(graph, broadcasts.RULES)
     opened, findings = fuse(graph)
     infer_shapes(graph)
     with opened.rewiring():

@@ -1,4 +1,4 @@
-"""Finds self-attention with one QKV projection from its softmax, and defines it."""
+"""Finds self-attention from its softmax, and defines it with one QKV projection."""
 
 from dataclasses import replace
 
@@ -6,22 +6,22 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from tokenrt.graphs.groups import Definition, Group
-from tokenrt.graphs.nodes import epsilon_of, integers
+from tokenrt.graphs.nodes import epsilon_of, integers, source
 from tokenrt.plugins.attention import KIND
-from tokenrt.plugins.attention_matching import heads_at
-from tokenrt.plugins.matching import Match, define_norm, expect_norm, expect_residual, linear_before
+from tokenrt.plugins.matching import Match, define_norm, expect_norm, expect_residual
+from tokenrt.plugins.matching.attention import heads_at
 
 
 def match(node: gs.Node) -> Match | None:
     heads = heads_at(node)
-    if not heads or heads.queries is not heads.keys or not (first := linear_before(heads.keys)):
+    if not heads or node.inputs[0].shape[2] != node.inputs[0].shape[3]:
         return None
-    qkv, norm = first[0], expect_norm(first[1], "what comes before it")
+    norm = expect_norm(source(heads.inputs[1]), "what comes before it")
     x, count = norm.inputs[0], heads.count
     _, tokens, width = x.shape
-    heads.require_width(width, [len(qkv.bias) / 3])
-    gain = np.repeat([heads.scale, 1, 1], width)
-    qkv = replace(qkv, weight=qkv.weight * gain, bias=qkv.bias * gain)
+    layers = heads.projections(norm.outputs[0], norm.outputs[0])
+    weight, bias = zip(*((each.weight, each.bias) for each in layers), strict=True)
+    qkv = replace(layers[0], weight=np.hstack(weight), bias=np.hstack(bias))
 
     def define(d: Definition) -> tuple[Group, gs.Tensor]:
         y = qkv.define(d, "qkv", define_norm(d, "norm", x, norm))

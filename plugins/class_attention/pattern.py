@@ -1,39 +1,36 @@
-"""Finds attention with one query and three projections from its softmax, and defines it."""
-
-from dataclasses import replace
+"""Finds attention with one query from its softmax, and defines it."""
 
 import onnx_graphsurgeon as gs
 
 from tokenrt.graphs.groups import Definition, Group
-from tokenrt.graphs.nodes import epsilon_of, integers
-from tokenrt.plugins.attention_matching import heads_at
+from tokenrt.graphs.nodes import epsilon_of, integers, source
 from tokenrt.plugins.class_attention import KIND
 from tokenrt.plugins.matching import (
     Match,
+    NearMissError,
     define_norm,
     define_tokens,
     expect,
     expect_norm,
-    linear_before,
     next_node,
     picked_token,
 )
+from tokenrt.plugins.matching.attention import heads_at
 
 
 def match(node: gs.Node) -> Match | None:
     heads = heads_at(node)
-    if not heads or heads.queries is heads.keys or node.inputs[0].shape[2] != 1:
+    if not heads or node.inputs[0].shape[2] != 1:
         return None
-    tensors = (heads.queries, heads.keys, heads.mixing.inputs[1])
-    found = [layer for tensor in tensors if (layer := linear_before(tensor))]
-    if len(found) != 3 or not (picked := picked_token(found[0][1])):
-        return None
-    (query, _), (key, _), (value, _) = found
-    norm, asker = expect_norm(picked[0], "what comes before it"), picked[1]
-    x, count = norm.inputs[0], heads.count
+    norm, count = expect_norm(source(heads.inputs[1]), "what comes before it"), heads.count
+    if not (picked := picked_token(heads.inputs[0])):
+        raise NearMissError(
+            "it makes a query for every token, and then picks one",
+            "pick the token before the query's linear layer",
+        )
+    x, asker = norm.inputs[0], picked[1]
     width = x.shape[2]
-    heads.require_width(width, [len(each.bias) for each in (query, key, value)])
-    query = replace(query, weight=query.weight * heads.scale, bias=query.bias * heads.scale)
+    query, key, value = heads.projections(heads.inputs[0], norm.outputs[0])
     output = expect(next_node(heads.project.output), "Add", "what follows it").outputs[0]
 
     def define(d: Definition) -> tuple[Group, gs.Tensor]:

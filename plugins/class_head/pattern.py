@@ -10,13 +10,12 @@ from tokenrt.plugins.matching import (
     NearMissError,
     define_norm,
     expect,
-    expect_linear,
     expect_norm,
     expect_residual,
-    linear_before,
     next_node,
     require_multiple,
 )
+from tokenrt.plugins.matching.linear import expect_linear, linear_before
 
 
 def match(node: gs.Node) -> Match | None:
@@ -30,11 +29,12 @@ def match(node: gs.Node) -> Match | None:
     require_multiple(len(expand.bias), 32, "its hidden width")
     project = expect_linear(next_node(activation.outputs[0]), "what follows its GELU")
     after = next_node(expect_residual(project.output, x))
-    normalised = expect(after, "LayerNormalization", "what follows its MLP").outputs[0]
-    last_norm = expect_norm(normalised, "what follows its MLP")
-    head = expect_linear(next_node(normalised), "what follows its last LayerNorm")
+    last_norm = expect(after, "LayerNormalization", "what follows its MLP")
+    head = expect_linear(next_node(last_norm.outputs[0]), "what follows its last LayerNorm")
     if len(head.output.shape) != 2:
-        raise NearMissError("its last layer does not give (batch, classes)")
+        raise NearMissError(
+            "its last layer does not give (batch, classes)", "flatten the token before it"
+        )
 
     def define(d: Definition) -> tuple[Group, gs.Tensor]:
         y = d.node("Gelu", "gelu", expand.define(d, "expand", define_norm(d, "norm", x, norm)))

@@ -1,7 +1,7 @@
 """ClassTokens: each block's class token, stacked, with their positions added.
 
-The last input is the last block's token before its LeFF, of which `x + LayerNorm(x)` is all that
-is left.
+If it has a `norm`, its last input is the last block's token before its LeFF, of which
+`x + LayerNorm(x)` is all that is left.
 """
 
 KIND = "ClassTokens"

@@ -12,7 +12,8 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
     positions = node.constants["positions"][0].astype(np.float32)
     for at, x in enumerate(inputs):
         position, kept = planner.constant(positions[at]), output.lines(at, 1)
-        norm = planner.constant(norm_of(node, "norm")) if at == len(inputs) - 1 else None
+        has_norm = at == len(inputs) - 1 and "norm.gain" in node.constants
+        norm = planner.constant(norm_of(node, "norm")) if has_norm else None
         if not norm and (keep := planner.class_token_keepers.pop(x.buffer, None)):
             keep(position, kept)
             continue

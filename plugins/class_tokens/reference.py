@@ -11,19 +11,20 @@ from tokenrt.plugins.class_tokens import KIND
 
 
 def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Tensor:
-    *streams, token = inputs
-    last = token + norm(token, constants, "norm", node.attributes["epsilon"])
-    return torch.cat([*(x[:, :1] for x in streams), last], 1) + constants["positions"]
+    *tokens, last = (x[:, :1] for x in inputs)
+    if "norm.gain" in constants:
+        last = last + norm(last, constants, "norm", node.attributes["epsilon"])
+    return torch.cat([*tokens, last], 1) + constants["positions"]
 
 
-def case(width: int, blocks: int) -> Case:
+def case(width: int, blocks: int, with_norm: bool = True) -> Case:
     random = np.random.default_rng(width)
     positions = random.normal(0, 1, (1, blocks, width)).astype(np.float16)
-    constants = random_norm("norm", width, random) | {"positions": positions}
-    inputs = [*[Port((7, width))] * (blocks - 1), Port((1, width))]
+    constants = {"positions": positions} | (random_norm("norm", width, random) if with_norm else {})
+    inputs = [*[Port((7, width))] * (blocks - 1), Port((1 if with_norm else 7, width))]
     node = FusedNode(KIND, {"epsilon": 1e-6}, inputs, Port((blocks, width)), constants)
-    return Case(f"{KIND} {width} {blocks}", node, reference)
+    return Case(f"{KIND} {width} {blocks}{' no norm' * (not with_norm)}", node, reference)
 
 
 def cases() -> list[Case]:
-    return [case(192, 12), case(384, 3), case(768, 3)]
+    return [case(192, 12), case(384, 3), case(768, 3), case(192, 3, with_norm=False)]

@@ -7,34 +7,52 @@ from onnx import TensorProto
 from tokenrt.graphs.groups import Definition, Group
 from tokenrt.graphs.nodes import constant_operand, integers, is_constant, producer, sole_reader
 from tokenrt.plugins.image_to_tokens import KIND
-from tokenrt.plugins.matching import Match, NearMissError, as_linear, next_node
+from tokenrt.plugins.matching import Match, NearMissError, next_node, require_multiple
+from tokenrt.plugins.matching.linear import as_linear
 from tokenrt.plugins.steps.stem import CHANNELS, POOLING
 
 
 def match(node: gs.Node) -> Match | None:
     if node.op != "MaxPool":
         return None
-    stem, patches = producer(node.inputs[0], "Conv"), sole_reader(node.outputs[0], "Conv")
-    if not stem or not patches:
+    stem, patches = producer(node.inputs[0], "Conv"), next_node(node.outputs[0])
+    embedded = as_linear(patches)
+    joined = embedded and next_node(embedded.output)
+    if not stem or not patches or not joined or joined.op != "Concat":
         return None
-    joined = next_node(patches.outputs[0])
-    if not joined or joined.op != "Concat" or not (pixels := _pixels(stem.inputs[0])):
+    if len(joined.outputs[0].shape) != 3 or stem.inputs[1].shape[1] != 3:
         return None
-    first = joined.inputs[0]
+    channels, first = stem.inputs[1].shape[0], joined.inputs[0]
+    shape = (*stem.inputs[1].shape[2:], *stem.attrs.get("strides", ()), *stem.attrs.get("pads", ()))
+    pools = all(list(node.attrs.get(name, ())) == list(each) for name, each in POOLING.items())
+    if shape != (7, 7, 2, 2, 3, 3, 3, 3) or channels not in CHANNELS or not pools:
+        raise NearMissError(
+            "its stem is not the one that has a kernel",
+            "use a 7x7 convolution with stride 2 and padding 3, to 32, 64 or 128 channels, and 3x3 "
+            "pooling with stride 2 and padding 1",
+        )
+    if (
+        patches.op != "Conv"
+        or tuple(patches.attrs.get("strides", ())) != patches.inputs[1].shape[2:]
+    ):
+        raise NearMissError(
+            "its patches overlap, or are not cut by a convolution",
+            "use a convolution whose stride is its size",
+        )
     token = expanded.inputs[0] if (expanded := producer(first, "Expand")) else first
-    layers = as_linear(stem), as_linear(patches)
-    if not is_constant(token) or not all(layers) or len(joined.outputs[0].shape) != 3:
-        return None
-    images, centre, scale = pixels
-    width, channels, side, _ = patches.inputs[1].shape
-    if tuple(stem.inputs[1].shape) != (channels, 3, 7, 7) or channels not in CHANNELS:
-        raise NearMissError("its first convolution is not 7x7, to 32, 64 or 128 channels")
-    if any(length % (4 * side) for length in images.shape[1:3]) or width % 32:
-        raise NearMissError("its patches do not tile the image, in a multiple of 32 channels")
+    if not is_constant(token) or not (pixels := _pixels(stem.inputs[0])):
+        raise NearMissError(
+            "its class token or its input is used in a way that has no kernel",
+            "give the image to the convolution alone, and `expand` the class token",
+        )
+    (images, centre, scale), (width, _, side, _) = pixels, patches.inputs[1].shape
+    require_multiple(width, 32, "its width")
+    for length in images.shape[1:3]:
+        require_multiple(length, 4 * side, "a side of its image")
     output = joined.outputs[0]
     positions = np.zeros((1, *output.shape[1:]))
     if token.values.size != width:
-        raise NearMissError("it has more than one class token")
+        raise NearMissError("it has more than one class token", "use one")
     if (add := sole_reader(output, "Add")) and (operand := constant_operand(add)):
         output, positions = add.outputs[0], positions + operand[1]
     positions[0, 0] += token.values.ravel()

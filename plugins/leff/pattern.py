@@ -9,17 +9,15 @@ from tokenrt.plugins.matching import (
     PICKS,
     Match,
     NearMissError,
-    as_linear,
     define_norm,
     define_tokens,
     expect,
-    expect_linear,
     expect_norm,
     expect_residual,
-    linear_before,
     next_node,
     require_multiple,
 )
+from tokenrt.plugins.matching.linear import as_linear, expect_linear, linear_before
 
 
 def match(node: gs.Node) -> Match | None:
@@ -37,7 +35,9 @@ def match(node: gs.Node) -> Match | None:
         tuple(node.inputs[1].shape) != (depth, 1, 3, 3)
         or node.outputs[0].shape != node.inputs[0].shape
     ):
-        raise NearMissError("its depth-wise convolution is not 3x3 with stride and padding 1")
+        raise NearMissError(
+            "its depth-wise convolution is not 3x3 with stride and padding 1", "make it so"
+        )
     require_multiple(depth, 32, "its hidden width")
     expect(before, "Gelu", "its first activation")
     norm = expect_norm(normalised, "what comes before it")
@@ -47,11 +47,10 @@ def match(node: gs.Node) -> Match | None:
     last_gelu = after is not None and after.op == "Gelu"
     if last_gelu:
         after = next_node(expect(after, "Gelu", "its last activation").outputs[0])
-    x = norm.inputs[0]
-    joined = expect(after, "Concat", "what rejoins the class token")
-    output, patches = expect_residual(joined.outputs[0], x), grid_height * grid_width
+    x, output, gains_its_norm = _around_the_class_token(norm, after)
+    patches = grid_height * grid_width
     if x.shape[1] != 1 + patches:
-        raise NearMissError(f"it has {x.shape[1] - patches} class tokens, not one")
+        raise NearMissError(f"it has {x.shape[1] - patches} class tokens", "use one")
 
     def define(d: Definition) -> tuple[Group, gs.Tensor]:
         token = define_tokens(d, "class_token", x, 0)
@@ -67,9 +66,24 @@ def match(node: gs.Node) -> Match | None:
             d, "project", d.node("Reshape", "to_tokens", y, integers(0, patches, depth))
         )
         y = d.node("Gelu", "gelu3", y) if last_gelu else y
-        y = d.node("Concat", "join", define_norm(d, "class_norm", token, norm), y, axis=1)
+        gained = define_norm(d, "class_norm", token, norm, times=gains_its_norm)
+        y = d.node("Concat", "join", gained, y, axis=1)
         attributes = {"grid_height": grid_height, "grid_width": grid_width}
         attributes |= {"epsilon": epsilon_of(norm), "last_gelu": int(last_gelu)}
         return Group(KIND, attributes, [x]), d.node("Add", "residual", x, y)
 
     return Match([x], output, define)
+
+
+def _around_the_class_token(
+    norm: gs.Node, after: gs.Node | None
+) -> tuple[gs.Tensor, gs.Tensor, bool]:
+    """The block's input and output, and whether its class token gains its own LayerNorm.
+
+    It does in the paper's code. Others take it off first, and put it back as it was.
+    """
+    x, where = source(norm.inputs[0], PICKS), "what rejoins the class token"
+    if after is not None and after.op == "Add":  # the patches' own residual
+        return x, expect(next_node(after.outputs[0]), "Concat", where).outputs[0], False
+    joined = after if after is not None and after.op == "Pad" else expect(after, "Concat", where)
+    return x, expect_residual(joined.outputs[0], x), joined.op == "Concat"

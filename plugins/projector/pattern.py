@@ -1,71 +1,87 @@
-"""Finds a softmax over tokens whose mix is added to a map, folds W_Q into the keys, defines it."""
+"""Finds a softmax over tokens whose mix is added to a map, and defines it.
+
+W_Q folds into the keys, and a linear layer or a gain after the mix into the values.
+"""
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from tokenrt.graphs.groups import Definition, Group
-from tokenrt.graphs.nodes import add_node, integers, lengths, producer, source
-from tokenrt.plugins.map_matching import (
+from tokenrt.graphs.nodes import add_node, affine, integers, is_constant, lengths, producer, source
+from tokenrt.plugins.matching import Match, NearMissError, next_node, scaled_source, softmax_length
+from tokenrt.plugins.matching.linear import as_pointwise
+from tokenrt.plugins.matching.maps import (
     check_sizes,
     find_map,
     flatten,
+    folded,
     make_map,
     operands,
-    scaled,
     weighted_by,
-)
-from tokenrt.plugins.matching import (
-    Match,
-    NearMissError,
-    linear_before,
-    next_node,
-    scaled_source,
-    softmax_length,
 )
 from tokenrt.plugins.projector import KIND
 
 
 def match(node: gs.Node) -> Match | None:
-    if node.op != "Softmax" or not (weighted := weighted_by(node)):
+    if not (weighted := weighted_by(node)):
         return None
-    (mix, values), (logits, scale) = weighted, scaled_source(node.inputs[0])
-    product, add = producer(logits, "MatMul"), next_node(weighted[0].outputs[0])
-    if not product or not add or add.op != "Add":
+    (mix, shares, values), (logits, scale) = weighted, scaled_source(node.inputs[0])
+    last = as_pointwise(next_node(mix.outputs[0]))
+    mixed, gains = last.output if last else mix.outputs[0], list[tuple[np.ndarray, np.ndarray]]()
+    while (add := next_node(mixed)) and add.op != "BatchNormalization" and (step := affine(add)):
+        mixed, gains = add.outputs[0], [*gains, step[1:]]
+    product = producer(logits, "MatMul")
+    if (
+        not product
+        or not add
+        or add.op != "Add"
+        or any(map(is_constant, (*product.inputs, *add.inputs)))
+    ):
         return None
-    x = next(each for each in add.inputs if source(each) is not mix.outputs[0])
-    sides, root = operands(product), source(x)
-    layers = [linear_before(each.tensor) for each in sides]
-    from_map = [
-        source(each.tensor) is root or (layer is not None and source(layer[1]) is root)
-        for each, layer in zip(sides, layers, strict=True)
+    x = next(each for each in add.inputs if source(each) is not mixed)
+    sides, root, tokens = operands(product), source(x), shares.summed
+    if any(one is other for one, _ in sides[0].origins for other, _ in sides[1].origins):
+        return None  # the tokens' own transformer
+    found = [
+        (keys, layer)
+        for queries, keys in zip(sides, sides[::-1], strict=True)
+        for origin, layer in queries.origins
+        if origin is root
     ]
-    if sum(from_map) != 1:  # both: the tokens' own transformer
-        return None
-    at = from_map.index(True)
-    keys, first = sides[1 - at], layers[at] if source(sides[at].tensor) is not root else None
-    tokens = softmax_length(node)
-    channels = int(np.prod(lengths(values.tensor))) // tokens
-    check_sizes(tokens, channels)
-    if len(keys.tensor.shape) != 3:
-        raise NearMissError("its keys are not (batch, tokens, channels)")
+    if tokens >= shares.kept and (not found or tokens > 64):
+        return None  # it pools a map, as a tokenizer does
+    if not found:
+        raise NearMissError(
+            "it is added to another map than its queries are made from",
+            "make the queries from the map that it is added to",
+        )
+    if softmax_length(node) != tokens:
+        raise NearMissError(
+            "its softmax is over the map's positions, not the tokens", "take it over the tokens"
+        )
+    (keys, query), channels = found[0], int(np.prod(lengths(x))) // shares.kept
+    check_sizes(tokens, channels, shares.heads)
     features, flat = find_map(x, channels), lengths(x)[1:]
-    channels_last = len(flat) == 2 and flat[-1] == channels and not values.is_left
+    channels_last = flat[-1] == channels and (
+        flat[0] != channels or (len(flat) == 2 and not values.is_left)
+    )
 
     def define(d: Definition) -> tuple[Group, gs.Tensor]:
-        graph, name = d.graph, d.name
-        folded = plain = keys.with_sum_axis(graph, f"{name}.keys", last=True)
-        bias = []
-        if first:
-            query, weight = first[0], (first[0].weight.T * scale).astype(np.float32)
-            folded = add_node(graph, "MatMul", query.name + ".folded", [plain, weight])
-            if query.bias.any():
-                column = (query.bias[:, None] * scale).astype(np.float32)
-                bias = [add_node(graph, "MatMul", query.name + ".folded_bias", [plain, column])]
-        else:
-            folded = scaled(graph, f"{name}.scale", plain, scale)
-        inputs = [features or make_map(graph, name, x, channels_last), folded]
-        inputs += [values.with_sum_axis(graph, f"{name}.values", last=False), *bias]
-        y = d.node("MatMul", "logits", folded, flatten(d, inputs[0], channels))
+        graph, name, bias = d.graph, d.name, []
+        plain = keys.with_sum_axis(graph, f"{name}.keys", last=True)
+        inputs = [features or make_map(graph, name, x, channels, channels_last)]
+        inputs.append(folded(graph, f"{name}.scale", plain, query, scale))
+        if query and query.bias.any():
+            column = (query.bias[:, None] * scale).astype(np.float32)
+            bias = [add_node(graph, "MatMul", query.name + ".folded_bias", [plain, column])]
+        y = values.with_sum_axis(graph, f"{name}.values", last=False)
+        y = last.moved_to(graph, y, f"{last.name}.folded") if last else y
+        for at, (gain, shift) in enumerate(gains):
+            y = add_node(graph, "Mul", f"{name}.gain{at}", [y, gain.astype(np.float32)])
+            if shift.any():
+                y = add_node(graph, "Add", f"{name}.shift{at}", [y, shift.astype(np.float32)])
+        inputs += [y, *bias]
+        y = d.node("MatMul", "logits", inputs[1], flatten(d, inputs[0], channels))
         y = d.node("Add", "biased", y, *bias) if bias else y
         by_channel = d.node("Transpose", "values_by_channel", inputs[2], perm=[0, 2, 1])
         y = d.node("MatMul", "mix", by_channel, d.node("Softmax", "softmax", y, axis=1))
@@ -73,10 +89,12 @@ def match(node: gs.Node) -> Match | None:
         y = d.node(
             "Add", "residual", inputs[0], d.node("Reshape", "to_map", y, integers(0, *shape))
         )
-        if len(flat) == 2:
+        if len(flat) == 2 or channels_last:
             y = add_node(graph, "Reshape", f"{name}.flat", [y, integers(0, channels, -1)])
         if channels_last:
             y = add_node(graph, "Transpose", f"{name}.channels_last", [y], perm=[0, 2, 1])
+        if channels_last and len(flat) > 2:
+            y = add_node(graph, "Reshape", f"{name}.grid", [y, integers(0, *flat)])
         return Group(KIND, {}, inputs), y
 
     return Match([root, keys.tensor, values.tensor], add.outputs[0], define)

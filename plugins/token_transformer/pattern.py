@@ -5,20 +5,19 @@ from dataclasses import replace
 import onnx_graphsurgeon as gs
 
 from tokenrt.graphs.groups import Definition, Group
-from tokenrt.graphs.nodes import epsilon_of, producer
+from tokenrt.graphs.nodes import epsilon_of, lengths, producer, source
 from tokenrt.plugins.matching import (
     Match,
     NearMissError,
     define_norm,
     expect,
-    expect_linear,
     expect_norm,
     expect_residual,
-    linear_before,
     next_node,
     require_multiple,
     scaled_source,
 )
+from tokenrt.plugins.matching.linear import expect_linear, linear_before
 from tokenrt.plugins.token_transformer import KIND
 
 MOST_TOKENS = 64
@@ -30,14 +29,18 @@ def match(node: gs.Node) -> Match | None:
     logits, scale = scaled_source(node.inputs[0])
     product, mix = producer(logits, "MatMul"), next_node(node.outputs[0])
     sides = [layer for each in product.inputs if (layer := linear_before(each))] if product else []
-    if len(sides) != 2 or not mix or not producer(tokens := sides[0][1], "LayerNormalization"):
+    if len(sides) != 2 or not mix or mix.op != "MatMul":
         return None
-    if sides[1][1] is not tokens or mix.op != "MatMul" or mix.inputs[1] is not tokens:
-        return None
-    key, query, norm = sides[0][0], sides[1][0], expect_norm(tokens, "what comes before it")
+    (key, tokens), (query, other) = sides
+    count = lengths(node.inputs[0])[1]
+    if source(other) is not source(tokens) or count > 2 * MOST_TOKENS:
+        return None  # no self-attention; or a map's, which is no token transformer
+    norm = expect_norm(tokens, "what comes before its attention")
+    if mix.inputs[1] is not tokens:
+        raise NearMissError("it projects its values", "mix the normalised tokens themselves")
+    if count > MOST_TOKENS:
+        raise NearMissError(f"it has {count} tokens", f"use at most {MOST_TOKENS}")
     x = norm.inputs[0]
-    if x.shape[1] > MOST_TOKENS or len(key.bias) != len(query.bias):
-        raise NearMissError(f"it has {x.shape[1]} tokens, and the kernels take {MOST_TOKENS}")
     after = next_node(expect_residual(mix.outputs[0], tokens))
     mixed = expect(after, "LayerNormalization", "what follows its attention").outputs[0]
     second_norm = expect_norm(mixed, "what follows its attention")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tokenrt.errors import TokenrtError
 
@@ -11,7 +11,33 @@ if TYPE_CHECKING:
 
     from tokenrt.model import Model
 
-__all__ = ["TokenrtError", "load"]
+__all__ = ["TokenrtError", "build", "load"]
+
+
+def build(
+    model: str | None = None,
+    precision: str | None = None,
+    *,
+    out: str | Path | None = None,
+    data: str | Path | None = None,
+    max_drop: float | None = None,
+    backend: str = "auto",
+    **options: Any,
+) -> Path:
+    """`make engine`: make a bundle, build its engine if there is a GPU, and return its folder.
+
+    `options` are the command's, in lower case: weights, onnx, calib, size, batch, target, plugins,
+    policy, labels, task, mean, std and resize.
+    """
+    from tokenrt.host import require_host
+    from tokenrt.options import BuildOptions, as_path
+
+    given = BuildOptions.from_keywords(model=model, precision=precision, **options)
+    host = require_host("tokenrt.build", "build")
+    bundle, _ = host.make_engine(
+        given, as_path("out", out), as_path("data", data), max_drop, backend
+    )
+    return bundle.folder
 
 
 def load(bundle: str | Path, backend: str = "auto") -> Model:

@@ -8,7 +8,7 @@ import msgspec
 
 from tokenrt.addresses import refuse_address
 from tokenrt.errors import TokenrtError, check_input_limits
-from tokenrt.files import digest
+from tokenrt.files import digest, file_digest
 from tokenrt.kernels import format1
 from tokenrt.kernels.plan import Compiled
 from tokenrt.preprocess import DEFAULT_RESIZE, Resize, Size, Task
@@ -61,7 +61,7 @@ class Manifest:
     layers: list[LayerSummary]
     calibration_images: list[str]  # hashes, by which a report finds overlap
     notes: list[str]
-    inputs: dict[str, str]  # hashes of all that went in
+    inputs: dict[str, str]  # a hash of all that went in
     files: dict[str, str]
     without_kernel: list[str] = field(default_factory=list)  # why it is not one launch plan
     resize: Resize | None = None  # None in format 1
@@ -89,6 +89,12 @@ class Bundle:
     @property
     def paths(self) -> list[Path]:
         return [self.folder / name for name in (MANIFEST, *self.manifest.files)]
+
+    @property
+    def has_unbuilt_edit(self) -> bool:
+        """Whether its precision file says something else than the graph was made from."""
+        path = self.folder / PRECISION
+        return path.is_file() and file_digest(path) != self.manifest.files.get(PRECISION)
 
     def read(self, name: str) -> bytes:
         """A file that the manifest lists, checked against its hash."""

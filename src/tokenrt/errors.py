@@ -13,6 +13,11 @@ class TokenrtError(Exception):
     """A failure whose message names the cause and the next step."""
 
 
+def check_max_drop(max_drop: float | None) -> None:
+    if max_drop is not None and not 0 <= max_drop <= 100:
+        raise TokenrtError(f"MAX_DROP is {max_drop}; it is in points of accuracy, 0 to 100.")
+
+
 def check_input_limits(size: tuple[int, int], batch: int = 1) -> None:
     height, width = size
     if not (min(size) >= 32 and max(size) <= MAX_INPUT_SIDE):

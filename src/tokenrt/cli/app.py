@@ -8,16 +8,17 @@ import typer
 
 from tokenrt.addresses import is_rtsp, refuse_address
 from tokenrt.cli import commands
-from tokenrt.cli.host import find_host, require_host
 from tokenrt.errors import ONE_COMMAND
+from tokenrt.host import has_host, require_host
 
 HOST_COMMANDS = ("engine", "export", "rewrite", "calibrate", "train", "gpu-check")
 
 
 def run_app() -> None:
     _refuse_addresses(sys.argv[1:])
-    if sys.argv[1:2] and sys.argv[1] in HOST_COMMANDS:
-        require_host(f"`{sys.argv[1]}`")
+    asked, on_host = "".join(sys.argv[1:2]), ()
+    if asked in HOST_COMMANDS or has_host():
+        on_host = require_host(f"`{asked}`", "commands").COMMANDS
     app = typer.Typer(
         help="CeiT and Visual Transformers, from a checkpoint to TensorRT.",
         no_args_is_help=True,
@@ -25,9 +26,8 @@ def run_app() -> None:
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
     )
-    host = find_host()
     os.environ[ONE_COMMAND] = str(os.getpid())
-    for command in (*(host.COMMANDS if host else ()), *commands.COMMANDS):
+    for command in (*on_host, *commands.COMMANDS):
         app.command()(command)
     app()
 

@@ -6,16 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tokenrt.cli.host import require_host, resolve_bundles
-from tokenrt.cli.options import (
-    Backend,
-    BuildOptions,
-    Verbose,
-    set_verbose,
-    with_build_options,
-)
+from tokenrt.cli.bundles import resolve_bundles
+from tokenrt.cli.options import Backend, Verbose, set_verbose, with_build_options
 from tokenrt.cli.video import video
 from tokenrt.errors import TokenrtError
+from tokenrt.host import require_host
+from tokenrt.options import BuildOptions
 
 Bundles = Annotated[list[Path] | None, Argument(help="Bundles; or else give --model.")]
 
@@ -46,9 +42,9 @@ def report(
 
     if not data.exists():
         raise TokenrtError(f"There is no folder or video {data}.")
-    precisions = (
-        [] if bundles or not options.given else require_host("MODEL").precisions_of(options)
-    )
+    precisions = []
+    if options.given and not bundles:
+        precisions = require_host("MODEL", "commands").precisions_of(options)
     make_report(resolve_bundles(bundles, options, precisions), data, out, backend, max_drop)
 
 

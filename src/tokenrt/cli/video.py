@@ -9,9 +9,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tokenrt.cli.host import resolve_bundles
-from tokenrt.cli.options import Backend, BuildOptions, parse_size, with_build_options
+from tokenrt.cli.bundles import resolve_bundles
+from tokenrt.cli.options import Backend, with_build_options
 from tokenrt.errors import TokenrtError
+from tokenrt.options import BuildOptions, parse_size
 
 SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 BYTES = {

@@ -26,6 +26,10 @@ ARCHITECTURES = {
 DEFAULT_SMS = (80, 86, 87, 89, 90, 100, 110)
 
 
+def names_rtx(text: str | None) -> bool:
+    return "rtx" in (text or "").lower()
+
+
 def parse_targets(text: str | None) -> list[int]:
     """`orin,h100` or `sm87` as SM numbers."""
     if not text:

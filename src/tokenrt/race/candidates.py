@@ -1,5 +1,6 @@
 """Which candidates one backend has, and how each fared."""
 
+import shutil
 from pathlib import Path
 
 from tokenrt.bundle import Bundle
@@ -18,8 +19,10 @@ def candidate_file(scratch: Path, trial: Trial) -> Path:
 
 
 def try_candidates(
-    bundle: Bundle, backend: str, gpu: Gpu | None, mode: str, scratch: Path
+    bundle: Bundle, backend: str, gpu: Gpu | None, mode: str, scratch: Path, portable: Path | None
 ) -> list[Trial]:
+    """`portable` is an engine with no plugins that the host built, which saves building one."""
+
     def attempt(trial: Trial) -> Trial:
         if not trial.failure:
             trial = try_candidate(bundle, backend, gpu, trial, candidate_file(scratch, trial))
@@ -33,6 +36,11 @@ def try_candidates(
     kinds, native = bundle.compiled.kinds, Trial([])
     if mode == "on" and bundle.manifest.plugins == "off":
         raise TokenrtError("This bundle was made with PLUGINS=off, so it has no kernels.")
+    if portable and mode != "on":
+        copy = shutil.copyfile(portable, candidate_file(scratch, native))
+        if not (tried := attempt(native)).failure:
+            return [tried]
+        Path(copy).unlink()
     if not gpu or mode == "off" or not kinds:
         return [attempt(native)]
     if backend == "rtx" or not bundle.compiled.cubins_for(gpu.sm):

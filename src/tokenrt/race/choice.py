@@ -11,6 +11,7 @@ from tokenrt.kernels.loading import whole_plan_obstacle
 from tokenrt.probe import Probe
 from tokenrt.race.candidates import time_of
 from tokenrt.race.engines import ensure_engine
+from tokenrt.race.parsing import check_parses
 from tokenrt.race.records import Engine
 from tokenrt.race.trial import open_candidate
 from tokenrt.trt.library import best_backend
@@ -63,7 +64,7 @@ def choose_engine(
 def build_here(bundle: Bundle, backend: str, plugins: str | None = None) -> str:
     """Build the best engine that this machine can, and say what it is."""
     if backend == "cpu":
-        return "No plan: BACKEND=cpu runs the graph on ONNX Runtime."
+        return "None: BACKEND=cpu runs the graph on ONNX Runtime."
     if backend == "interpreter":
         return _probe_in_interpreter(bundle)
     if backend in ("tensorrt", "cuda") or gpu_present():
@@ -71,13 +72,18 @@ def build_here(bundle: Bundle, backend: str, plugins: str | None = None) -> str:
         name = "BACKEND=cuda" if engine.backend == "cuda" else engine.path.name
         took = f"{engine.record.chosen.milliseconds:.3f} ms"
         return f"{name}: {engine.title}. It passed the probe, and takes {took}."
+    later = "The device builds and checks its own on first use."
+    if backend == "rtx":
+        if not find_spec("tensorrt_rtx"):
+            raise TokenrtError("An RTX engine needs TensorRT-RTX: pip install tensorrt-rtx")
+        engine = ensure_engine(bundle, "rtx", None)
+        return (
+            f"{engine.path.name}: {engine.record.library}, for RTX cards. It has not run, since "
+            "there is no GPU here. BACKEND=rtx probes it on first use."
+        )
     if not find_spec("tensorrt_rtx"):
-        return "No plan: there is no GPU here. The device builds its own on first use."
-    engine = ensure_engine(bundle, "rtx", None)
-    return (
-        f"{engine.path.name}: {engine.record.library}, for RTX cards. It has not run, since "
-        "there is no GPU here. A device builds and checks its own engine on first use."
-    )
+        return f"None, since there is no GPU here. {later}"
+    return f"None, since there is no GPU here, but {check_parses(bundle)} parsed the graph. {later}"
 
 
 def _probe_in_interpreter(bundle: Bundle) -> str:

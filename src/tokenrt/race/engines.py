@@ -15,7 +15,15 @@ from tokenrt.files import digest, file_digest, write_whole
 from tokenrt.gpu import Gpu
 from tokenrt.kernels.loading import whole_plan_obstacle
 from tokenrt.race.candidates import candidate_file, time_of, try_candidates
-from tokenrt.race.records import LOCK, SCRATCH, Engine, EngineRecord, cache_folder, is_writable
+from tokenrt.race.records import (
+    LOCK,
+    PORTABLE,
+    SCRATCH,
+    Engine,
+    EngineRecord,
+    cache_folder,
+    is_writable,
+)
 from tokenrt.race.trial import probe_engine
 from tokenrt.trt.library import open_library
 
@@ -28,7 +36,7 @@ def ensure_engine(
     Without `retry`, a recorded failure stands.
     """
     library, manifest = _library_name(bundle, backend, gpu), bundle.manifest
-    name = re.sub(r"\W+", "-", f"{backend} {gpu.identity}" if gpu else backend).lower() + ".plan"
+    name = re.sub(r"\W+", "-", f"{backend} {gpu.identity}").lower() + ".plan" if gpu else PORTABLE
     files = [manifest.files.get(each) for each in (GRAPH, PLANS, CONSTANTS)]
     graph = digest(files, [each.plan for each in bundle.compiled.plugins], manifest.batch)
     home = bundle.folder if is_writable(bundle.folder) else cache_folder() / "plans" / graph
@@ -49,7 +57,11 @@ def ensure_engine(
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         try:
-            trials = try_candidates(bundle, backend, gpu, mode, scratch)
+            portable = bundle.folder / PORTABLE
+            fits = gpu and isinstance(
+                _current_record(portable, library, graph, None, True), EngineRecord
+            )
+            trials = try_candidates(bundle, backend, gpu, mode, scratch, portable if fits else None)
             chosen = min(trials, key=time_of)
             if backend != "cuda" and not chosen.failure:
                 kept = file_digest(candidate_file(scratch, chosen).replace(home / name))

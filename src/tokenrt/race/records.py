@@ -9,6 +9,7 @@ from pathlib import Path
 from tokenrt.kernels.plan import Choice
 
 LOCK, SCRATCH = "plan.lock", ".candidates"
+PORTABLE = "rtx.plan"  # built with no GPU, for any RTX card
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def open_candidate(
 
 
 def try_candidate(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out: Path) -> Trial:
-    """Leaves TensorRT's engine at `out`. With no GPU it can only be built, so it has no time."""
+    """Builds TensorRT's engine at `out`, unless it is there. With no GPU it gets no time."""
     try:
         return in_child(partial(_run_trial, bundle, backend, gpu, trial, out))
     except ChildError as error:
@@ -54,7 +54,7 @@ def _run_trial(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out:
     from tokenrt.trt.builder import build_engine, graph_for_parser
 
     batch = bundle.manifest.batch
-    if backend != "cuda":
+    if backend != "cuda" and not out.exists():
         graph = graph_for_parser(bundle, trial.kinds)
         build = partial(build_engine, open_library(backend), graph, batch)
         if backend == "rtx" or not gpu:

@@ -76,23 +76,26 @@ def _plugin_node(model: onnx.ModelProto, join: Join, has_constants: bool) -> onn
     return helper.make_node(plugin.NAME, inputs, outputs, name, plan=join.plan, **identity)
 
 
+def parse(library: Library, builder: Any, model: onnx.ModelProto, batch: int) -> tuple[Any, ...]:
+    """The network; then the parser and its input, whose weights must live until it is built."""
+    flags = 1 << int(library.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    model = with_one_image(model) if batch == 1 else model
+    # Parsers around 10.3 may refuse LayerNormalization in a strongly typed network.
+    for whole_norms in (True, False):
+        network = library.checked(builder.create_network(flags), "create a network")
+        parser = library.trt.OnnxParser(network, library.logger)
+        if parser.parse(content := with_fp32_norms(model, whole_norms).SerializeToString()):
+            return network, parser, content
+    cause = parser.get_error(0) if parser.num_errors else "it gave no reason"
+    raise TokenrtError(f"{library.name} could not parse the graph: {cause}")
+
+
 def build_engine(
     library: Library, model: onnx.ModelProto, batch: int, timings: Path | None = None
 ) -> bytes:
     """`timings` is a cache file that lets later builds skip the layers that earlier ones timed."""
     trt, checked, builder = library.trt, library.checked, library.builder()
-    flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-    model = with_one_image(model) if batch == 1 else model
-    # Parsers around 10.3 may refuse LayerNormalization in a strongly typed network.
-    for whole_norms in (True, False):
-        network = checked(builder.create_network(flags), "create a network")
-        parser = trt.OnnxParser(network, library.logger)
-        serialised = with_fp32_norms(model, whole_norms).SerializeToString()
-        if parser.parse(serialised):
-            break
-    else:
-        cause = parser.get_error(0) if parser.num_errors else "it gave no reason"
-        raise TokenrtError(f"{library.name} could not parse the graph: {cause}")
+    network, *_weights = parse(library, builder, model, batch)
     config = checked(builder.create_builder_config(), "create a configuration")
     if library.backend == "tensorrt":
         config.clear_flag(trt.BuilderFlag.TF32)

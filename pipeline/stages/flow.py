@@ -1,0 +1,56 @@
+"""The stages that make a bundle, each with all that it reads."""
+
+from tokenrt.bundle import Manifest
+from tokenrt.calib.images import folder_key, sample_key
+from tokenrt.calib.record import Calibration, read_calibration
+from tokenrt.pipeline.request import Request
+from tokenrt.pipeline.stages.assemble import assemble
+from tokenrt.pipeline.stages.calibrate import Budget, calibrate
+from tokenrt.pipeline.stages.convert import convert
+from tokenrt.pipeline.stages.graphs import Graph, export_graph, rewrite_graph
+from tokenrt.pipeline.stages.kernels import compile_graph
+from tokenrt.pipeline.stages.reference import run_reference
+from tokenrt.pipeline.stages.runner import HashedPath, Stage
+
+
+def exported(request: Request) -> Stage[Graph]:
+    return Stage("Exporting to ONNX", export_graph, request.source, keep_in=request.work)
+
+
+def rewritten(request: Request) -> Stage[Graph]:
+    return Stage("Rewriting into fused ops", rewrite_graph, exported(request), keep_in=request.work)
+
+
+def calibrated(request: Request, graph: Stage[Graph]) -> Stage[Calibration]:
+    options, budget = request.options, None
+    if request.data and request.max_drop is not None:
+        data = HashedPath(request.data, folder_key)
+        budget = Budget(data, request.max_drop, request.source.stored_ranges())
+    return Stage(
+        "Calibrating",
+        calibrate,
+        graph,
+        request.precision,
+        options.resize,
+        options.calib and HashedPath(options.calib, sample_key),
+        options.policy and read_calibration(options.policy).choices,
+        budget,
+        keep_in=request.work,
+    )
+
+
+def assembled(
+    request: Request, graph: Stage[Graph], calibration: Calibration, sms: list[int]
+) -> Stage[tuple[Manifest, dict[str, bytes]]]:
+    """Its result is kept as the bundle itself, so the stages after the reference keep no file."""
+    options, precision, batch = request.options, request.precision, request.batch
+    reference = Stage("Making the probe", run_reference, graph, keep_in=request.work)
+    converted = Stage(
+        f"Converting to {precision}", convert, graph, reference, precision, calibration
+    )
+    plugins, kernels = options.plugins or "auto", None
+    if plugins != "off" and precision != "fp32":
+        title = f"Compiling kernels for SM {', '.join(map(str, sms))}"
+        kernels = Stage(title, compile_graph, converted, batch, sms, bool(options.target))
+    settings = (request.source, batch, plugins, options.resize)
+    return Stage(None, assemble, graph, calibration, converted, kernels, *settings)

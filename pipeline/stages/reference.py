@@ -1,0 +1,27 @@
+"""What FP32 makes of the probe's images. All precisions share it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from tokenrt.backends.cpu import CpuBackend
+from tokenrt.calib.overflow import overflowing_nodes
+from tokenrt.graphs.groups import open_graph
+from tokenrt.pipeline.stages.graphs import Graph
+from tokenrt.probe import Probe, probe_images
+
+
+@dataclass(frozen=True)
+class Reference:
+    probe: bytes  # with no tolerance yet
+    overflowing: list[str]  # nodes whose values do not fit FP16
+
+
+def run_reference(graph: Graph) -> Reference:
+    images, backend = probe_images(graph.size), CpuBackend(onnx.load_from_string(graph.content))
+    outputs = [backend.run(image[None]) for image in images]
+    logits = np.concatenate([each["logits"] for each in outputs])
+    masks = np.array([each["mask"][0] for each in outputs if "mask" in each], np.uint8)
+    overflowing = overflowing_nodes(open_graph(graph.content), images)
+    return Reference(Probe(images, logits, masks, 0).encode(), overflowing)

@@ -1,0 +1,82 @@
+"""What the patterns of both kinds of attention share: the way from the softmax outwards."""
+
+from dataclasses import dataclass, replace
+
+import onnx_graphsurgeon as gs
+
+from tokenrt.graphs.groups import Definition
+from tokenrt.graphs.nodes import LAYOUT_OPS, integers, producer, source
+from tokenrt.plugins.matching import PICKS, NearMissError, expect, next_node, scaled_source
+from tokenrt.plugins.matching.linear import Linear, expect_linear, linear_before, measure_linear
+
+HEAD_WIDTHS = (16, 32, 64)
+TO_ROWS = ((0, 2, 1, 3), (0, 3, 1, 2), (0, 2, 1, 3))  # each as (batch, tokens, heads, head)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Each list is of the queries, the keys and the values."""
+
+    softmax: gs.Node
+    scale: float
+    tensors: list[gs.Tensor]  # as the two products read them
+    layers: list[Linear]
+    inputs: list[gs.Tensor]  # of those layers
+
+    @property
+    def count(self) -> int:
+        return int(self.softmax.inputs[0].shape[1])
+
+    @property
+    def project(self) -> Linear:
+        mixing = expect(next_node(self.softmax.outputs[0]), "MatMul", "what follows its softmax")
+        return expect_linear(next_node(mixing.outputs[0]), "what follows its heads")
+
+    def projections(self, asking: gs.Tensor, answering: gs.Tensor) -> list[Linear]:
+        """The three layers, each from the whole width to all heads, with the scale folded in."""
+        width, made = answering.shape[2], list[Linear]()
+        heads = {each.shape[order[3]] for each, order in zip(self.tensors, TO_ROWS, strict=True)}
+        if heads not in [{each} for each in HEAD_WIDTHS if each * self.count == width]:
+            raise NearMissError(
+                f"it has {self.count} heads {max(heads)} wide, on tokens {width} wide",
+                "use heads 16, 32 or 64 wide that add up to the tokens' width",
+            )
+        for at, x in enumerate((asking, answering, answering)):
+            # A layer's stored ranges are for its input, so one with a new input gets a new name.
+            layer = self.layers[at]
+            name = layer.name if len(layer.weight) == width else f"{layer.name}.all_heads"
+            name += f".{at}" * any(each.name == name for each in made)
+            made.append(measure_linear(name, x, self.tensors[at], TO_ROWS[at]))
+        query = replace(made[0], weight=made[0].weight * self.scale, bias=made[0].bias * self.scale)
+        return [query, *made[1:]]
+
+    def define(self, d: Definition, parts: list[gs.Tensor], width: int) -> gs.Variable:
+        """From queries, keys and values as (batch, tokens, heads, head) through the projection."""
+        orders = {"q": (1, 3), "k": (3, 1), "v": (1, 3)}
+        queries, keys, values = (
+            d.node("Transpose", f"{role}_by_head", part, perm=[0, 2, *order])
+            for part, (role, order) in zip(parts, orders.items(), strict=True)
+        )
+        y = d.node("Softmax", "softmax", d.node("MatMul", "logits", queries, keys), axis=-1)
+        y = d.node("Transpose", "by_token", d.node("MatMul", "mix", y, values), perm=[0, 2, 1, 3])
+        shape = integers(0, self.softmax.inputs[0].shape[2], width)
+        return self.project.define(d, "project", d.node("Reshape", "join", y, shape))
+
+
+def heads_at(node: gs.Node) -> Heads | None:
+    """Attention whose queries, keys and values are all made from the same tokens."""
+    if node.op != "Softmax" or len(node.inputs[0].shape) != 4:
+        return None
+    logits, scale = scaled_source(node.inputs[0])
+    product, mixing = producer(logits, "MatMul"), next_node(node.outputs[0])
+    if not product or not mixing or mixing.op != "MatMul":
+        return None
+    tensors = [*product.inputs, mixing.inputs[1]]
+    found = [
+        layer
+        for each in tensors
+        if len(each.shape) == 4 and (layer := linear_before(each, LAYOUT_OPS | PICKS))
+    ]
+    if len(found) < 3 or len({id(source(x, LAYOUT_OPS | PICKS)) for _, x in found}) > 1:
+        return None
+    return Heads(node, scale, tensors, [layer for layer, _ in found], [x for _, x in found])
