@@ -16,6 +16,7 @@ from tokenrt.console import progress, say
 from tokenrt.data import metrics
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.images import fingerprint
+from tokenrt.data.labels import first_indices
 from tokenrt.errors import TokenrtError
 from tokenrt.parallel import in_parallel
 from tokenrt.preprocess import Resize, Size, Task, preprocess
@@ -55,8 +56,8 @@ def search(
         return scored[count, part]
 
     def drop(count: int, on: range) -> tuple[float, float, float]:
-        both = (np.concatenate([counts(each, part) for part in on]) for each in (None, count))
-        return metrics.paired_drop(*both)
+        fp32, int8 = (np.concatenate([counts(each, part) for part in on]) for each in (None, count))
+        return metrics.paired_drop(fp32, int8, task == "classification")
 
     def holds(count: int, on: range) -> bool:
         found = drop(count, on)[0]
@@ -111,10 +112,12 @@ def _counts(
     backend: CpuBackend, data: Dataset, task: Task, resize: Resize, size: Size
 ) -> np.ndarray:
     name = "logits" if task == "classification" else "mask"
+    firsts = np.array([*first_indices(data.classes), metrics.NO_CLASS])
 
     def count(index: int) -> np.ndarray:
         image, truth = data.read(index)
         output = backend.run(preprocess(image, resize, size)[None], [name])[name][0]
-        return metrics.count(output, truth, len(data.classes))
+        answer = firsts[output if name == "mask" else metrics.class_of(output)]
+        return metrics.count(np.asarray(answer), truth, len(data.classes))
 
     return np.stack(list(progress(in_parallel(count, range(len(data))), "scoring", len(data))))

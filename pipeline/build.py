@@ -108,6 +108,12 @@ def existing_or_new(request: Request) -> Bundle:
     return bundle
 
 
+def for_the_cpu_alone(request: Request) -> Bundle:
+    """With no kernels, and so in the work folder, where nobody takes it for one to ship."""
+    options = replace(request.options, plugins="off")
+    return make_bundle(replace(request, options=options, folder=request.work / request.folder.name))
+
+
 def _inputs_of(request: Request) -> list[Path]:
     """A bundle's own precision file may be its POLICY: what it chose is kept."""
     own = request.folder / PRECISION

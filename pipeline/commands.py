@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -129,18 +129,25 @@ def existing_or_new_bundle(options: BuildOptions) -> Path:
     return existing_or_new(resolve(options)).folder
 
 
-def precisions_of(options: BuildOptions) -> list[str]:
-    """What a report compares: FP32, with the precision asked for or with all that can be had."""
+def bundles_to_report(options: BuildOptions, backend: str) -> list[Path]:
+    """FP32, with the precision asked for or with all that can be had."""
+    from tokenrt.backends import uses_cpu
     from tokenrt.console import say
+    from tokenrt.pipeline.build import existing_or_new, for_the_cpu_alone
     from tokenrt.pipeline.request import resolve
 
+    def bundle(precision: Any) -> Path:
+        return existing_or_new_bundle(replace(options, precision=precision))
+
     if options.precision:
-        return list(dict.fromkeys(["fp32", options.precision]))
-    int8 = resolve(replace(options, precision="int8"))
-    if resolve(options).precision == "int8" or int8.folder.exists():
-        return ["fp32", "fp16", "int8"]
-    say("INT8 is left out: these weights carry no ranges. Add CALIB to include it.")
-    return ["fp32", "fp16"]
+        return [bundle(each) for each in ("fp32", options.precision)]
+    fp16, int8 = (resolve(replace(options, precision=each)) for each in ("fp16", "int8"))
+    if resolve(options).precision != "int8" and not int8.folder.exists():
+        say("INT8 is left out: these weights carry no ranges. Add CALIB to include it.")
+        return [bundle("fp32"), bundle("fp16")]
+    # FP16 is then only for comparison, and the CPU would not run its kernels.
+    make = for_the_cpu_alone if uses_cpu(backend) and not fp16.folder.exists() else existing_or_new
+    return [bundle("fp32"), make(fp16).folder, bundle("int8")]
 
 
 COMMANDS = (engine, export, rewrite, calibrate, train, gpu_check)

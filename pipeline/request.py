@@ -57,17 +57,13 @@ class Request:
     options: BuildOptions
     precision: Precision
     folder: Path
+    work: Path  # where the stages keep their results; all precisions share it
     data: Path | None = None
     max_drop: float | None = None
 
     @property
     def batch(self) -> int:
         return 1 if self.options.batch is None else self.options.batch
-
-    @property
-    def work(self) -> Path:
-        """Where the stages keep their files; all precisions share it."""
-        return self.folder.parent / ".tokenrt-work" / self.source.name
 
 
 def resize_for(task: Task, chosen: Resize | None) -> Resize:
@@ -93,7 +89,8 @@ def resolve(
     if precision == "fp32" and options.plugins == "on":
         raise TokenrtError("The plugins are FP16 and INT8, so PLUGINS=on cannot be met at fp32.")
     folder = (out or Path("engines", f"{source.name}-{precision}")).resolve()
-    request = Request(source, options, precision, folder, data, max_drop)
+    work = folder.parent / ".tokenrt-work" / source.name
+    request = Request(source, options, precision, folder, work, data, max_drop)
     parse_targets(options.target)
     if source.spec:
         resize_for(source.spec.task, options.resize)

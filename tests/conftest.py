@@ -95,6 +95,17 @@ def cli(tmp_path):
     return run
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from filming import need
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=need("chromium"), chromium_sandbox=os.geteuid() != 0
+        )
+
+
 @pytest.fixture
 def environment():
     def find(name):

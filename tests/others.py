@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import tokenrt
 from tokenrt.probe import probe_images
 
 SIZE = (48, 80)
@@ -172,6 +173,17 @@ def write_network(name, path):
 def photos(count, size=(96, 128)):
     images = probe_images(size)
     return [np.roll(images[at % len(images)], 7 * (1 + at), (0, 1)) for at in range(count)]
+
+
+def write_masks(tiny, parent, count):
+    """A data set that is labelled by the FP32 network itself."""
+    model = tokenrt.load(tiny("vt", "fp32").folder)
+    for part in ("images", "masks"):
+        (parent / "data" / part).mkdir(parents=True)
+    for at, image in enumerate(photos(count, SIZE)):
+        cv2.imwrite(str(parent / "data" / "images" / f"{at}.png"), image)
+        cv2.imwrite(str(parent / "data" / "masks" / f"{at}.png"), model.predict(image).mask)
+    return parent / "data"
 
 
 def write_images(folder, count, size=(96, 128)):

@@ -224,6 +224,6 @@ def test_miou_and_paired_intervals():
     right = np.ones((2000, 3, 1), int)
     worse = right.copy()
     worse[:40, 0] = 0
-    drop, low, high = metrics.paired_drop(right, worse)
+    drop, low, high = metrics.paired_drop(right, worse, True)
     assert (drop, low, high) == pytest.approx((2, 1.43, 2.66), abs=0.1)
-    assert metrics.paired_drop(right[:30], right[:30]) == (0, -10, 10)
+    assert metrics.paired_drop(right[:30], right[:30], True) == (0, -10, 10)

@@ -9,23 +9,15 @@ from dataclasses import replace
 
 import cv2
 import pytest
-from filming import free_port, need, wait_for
+from filming import free_port, wait_for
 from others import photos
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tokenrt.benchmarks.video import moving_scene, write_clip
 from tokenrt.model import Model
 from tokenrt.video import Outputs, run
 
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=need("chromium"), chromium_sandbox=os.geteuid() != 0
-        )
 
 
 @pytest.fixture

@@ -12,9 +12,8 @@ import torch
 from conftest import ROOT
 from damage import damaged, doubling, zeroing
 from onnx import TensorProto, helper
-from others import SIZE, Ceit, export, photos, seeded, write_images
+from others import SIZE, Ceit, export, seeded, write_images, write_masks
 
-import tokenrt
 from tokenrt import TokenrtError
 from tokenrt.backends.cpu import CpuBackend
 from tokenrt.benchmarks.video import write_clip
@@ -232,12 +231,7 @@ def test_outlier_channels_cost_under_a_point(tmp_path, build, shared):
 @pytest.fixture
 def labelled(tiny, common, tmp_path):
     """Images labelled by the FP32 network itself, and a way to build with a budget on them."""
-    model = tokenrt.load(tiny("vt", "fp32").folder)
-    for part in ("images", "masks"):
-        (tmp_path / "data" / part).mkdir(parents=True)
-    for at, image in enumerate(photos(60, SIZE)):
-        cv2.imwrite(str(tmp_path / "data" / "images" / f"{at}.png"), image)
-        cv2.imwrite(str(tmp_path / "data" / "masks" / f"{at}.png"), model.predict(image).mask)
+    write_masks(tiny, tmp_path, 60)
 
     def engine(max_drop=None, **options):
         options = BuildOptions(None, "int8", onnx=common / "vt.onnx", plugins="off", **options)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenrt.backends import CONFIDENCE, Backend
 from tokenrt.bundle import Manifest
-from tokenrt.data.labels import display_name
+from tokenrt.data.labels import display_name, first_indices
 from tokenrt.errors import TokenrtError
 from tokenrt.preprocess import Size, preprocess
 from tokenrt.result import UNLABELLED, Result
@@ -21,9 +21,7 @@ class Model:
     ) -> None:
         self.manifest, self.backend, self._uploader = manifest, backend, uploader
         self.labels = [display_name(label) for label in manifest.labels]
-        # By the whole label: ImageNet's two cranes differ in their synsets.
-        seen: dict[str, int] = {}
-        self._firsts = [seen.setdefault(label, at) for at, label in enumerate(manifest.labels)]
+        self._firsts = first_indices(manifest.labels)
         self._repeats = [(at, first) for at, first in enumerate(self._firsts) if at != first]
 
     def __repr__(self) -> str:

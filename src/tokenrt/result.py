@@ -35,7 +35,7 @@ class Result:
 
     @property
     def index(self) -> int:
-        return int(self._ranking[0])
+        return int(self.ranking[0])
 
     @property
     def label(self) -> str:
@@ -63,7 +63,7 @@ class Result:
 
     def top(self, count: int = 5) -> list[tuple[str, float]]:
         """The likeliest labels, with their probabilities."""
-        return [(self.labels[at], float(self.probabilities[at])) for at in self._ranking[:count]]
+        return [(self.labels[at], float(self.probabilities[at])) for at in self.ranking[:count]]
 
     @cached_property
     def mask(self) -> np.ndarray:
@@ -79,7 +79,8 @@ class Result:
         return {int(at): float(counts[at] / self.output.size) for at in np.flatnonzero(counts)}
 
     @cached_property
-    def _ranking(self) -> np.ndarray:
+    def ranking(self) -> np.ndarray:
+        """Class indices, from the likeliest."""
         order = np.lexsort((-self.logits, -self.probabilities))  # a sigmoid ties at 1
         return order[~np.isin(order, [at for at, _ in self.repeats])]
 

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from tokenrt.cli.bundles import resolve_bundles
 from tokenrt.cli.options import Backend, Verbose, set_verbose, with_build_options
 from tokenrt.cli.video import video
-from tokenrt.errors import TokenrtError
+from tokenrt.errors import TokenrtError, check_max_drop
 from tokenrt.host import require_host
 from tokenrt.options import BuildOptions
 
@@ -42,10 +42,13 @@ def report(
 
     if not data.exists():
         raise TokenrtError(f"There is no folder or video {data}.")
-    precisions = []
+    check_max_drop(max_drop)
     if options.given and not bundles:
-        precisions = require_host("MODEL", "commands").precisions_of(options)
-    make_report(resolve_bundles(bundles, options, precisions), data, out, backend, max_drop)
+        host = require_host(options.given[0].upper(), "commands")
+        folders = host.bundles_to_report(options, backend)
+    else:
+        folders = resolve_bundles(bundles, options)
+    make_report(folders, data, out, backend, max_drop)
 
 
 @with_build_options

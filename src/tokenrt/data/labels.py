@@ -38,10 +38,16 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
 
 
+def first_indices(labels: Sequence[str]) -> list[int]:
+    """Labels that repeat are one class. By the whole label: ImageNet's two cranes are not."""
+    seen: dict[str, int] = {}
+    return [seen.setdefault(label, at) for at, label in enumerate(labels)]
+
+
 def match_labels(names: Sequence[str], labels: Sequence[str], where: Path) -> list[int]:
     """Each name's index among a model's labels: by the label, its synset or its name."""
     known: dict[str, set[int]] = {}
-    for index, label in enumerate(labels):
+    for index, label in zip(first_indices(labels), labels, strict=True):
         synset = SYNSET.match(label)
         for alias in (label, display_name(label), synset.group() if synset else label):
             known.setdefault(plain(alias), set()).add(index)

@@ -5,6 +5,9 @@ import numpy as np
 from tokenrt.data.class_files import VOID
 from tokenrt.preprocess import resize_mask
 
+NO_CLASS = -1  # the answer of logits that are not finite
+FEWEST_IMAGES = 10  # resampling fewer says little, and resampling one says that it is certain
+
 
 def overlap_counts(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
     """(3, classes): each class's right pixels, its union and its true pixels. Void is left out."""
@@ -15,11 +18,23 @@ def overlap_counts(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np
     return np.stack([right, true + np.bincount(predicted, minlength=classes) - right, true])
 
 
-def count(output: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
-    """Counts for a class map, or for logits: as one class, whose IoU is then top-1."""
+def count(answer: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
+    """Counts for a class map; or for logits or a class, as one class whose IoU is then top-1."""
+    if answer.ndim == 1:
+        answer = np.array(class_of(answer))
     if not truth.ndim:
-        return np.array([[output.argmax() == truth and np.isfinite(output).all()], [1], [1]])
-    return overlap_counts(resize_mask(output.astype(np.uint8), truth.shape), truth, classes)
+        return np.array([[agreement(answer, truth)], [1], [1]], int)
+    return overlap_counts(resize_mask(answer.astype(np.uint8), truth.shape), truth, classes)
+
+
+def class_of(logits: np.ndarray) -> int:
+    return int(logits.argmax()) if np.isfinite(logits).all() else NO_CLASS
+
+
+def agreement(answer: np.ndarray, other: np.ndarray) -> float:
+    if not other.ndim:
+        return float(answer == other != NO_CLASS)
+    return float(np.mean(resize_mask(answer, other.shape) == other))
 
 
 def class_iou(total: np.ndarray) -> np.ndarray:
@@ -33,7 +48,9 @@ def score(counts: np.ndarray) -> float:
     return float(np.nanmean(class_iou(counts.sum(0))))
 
 
-def paired_drop(reference: np.ndarray, other: np.ndarray) -> tuple[float, float, float]:
+def paired_drop(
+    reference: np.ndarray, other: np.ndarray, is_classifier: bool
+) -> tuple[float, float, float]:
     """The drop in score and its 95% interval, by a seeded bootstrap over the same images."""
     images = len(reference)
     random = np.random.default_rng(0)
@@ -45,7 +62,9 @@ def paired_drop(reference: np.ndarray, other: np.ndarray) -> tuple[float, float,
         drops.append(scores[0] - scores[1])
     low, high = np.percentile(drops, [2.5, 97.5])
     drop = score(reference) - score(other)
-    if reference.shape[-1] == 1:
+    if is_classifier:
         # Resampling cannot show flips that were never seen: the rule of three bounds them.
         low, high = min(low, drop - 300 / images), max(high, drop + 300 / images)
-    return drop, float(low), float(high)
+    elif images < FEWEST_IMAGES:
+        low, high = -100, 100
+    return drop, float(max(low, -100)), float(min(high, 100))

@@ -1,15 +1,15 @@
-"""Accuracy-drop reports: what each precision loses against the widest one."""
+"""Accuracy-drop reports: what each precision loses against the most precise one."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenrt.bundle import open_bundle
+from tokenrt.bundle import PRECISION, open_bundle
 from tokenrt.console import say
-from tokenrt.errors import TokenrtError
+from tokenrt.errors import TokenrtError, check_max_drop
 from tokenrt.files import check_not_inputs, claiming
 from tokenrt.report.compare import compare
 from tokenrt.report.findings import Report
-from tokenrt.report.render import print_table, write_files
+from tokenrt.report.render import print_summary, write_files
 
 MOST_PRECISE_FIRST = ("fp32", "fp16", "int8")
 
@@ -22,10 +22,15 @@ def make_report(
     max_drop: float | None = None,
 ) -> Report:
     """Writes the report, and then raises if a drop is past `max_drop`."""
-    bundles = sorted(
-        map(open_bundle, folders),
-        key=lambda each: MOST_PRECISE_FIRST.index(each.manifest.precision),
-    )
+    check_max_drop(max_drop)
+    bundles = [open_bundle(each) for each in dict.fromkeys(Path(x).resolve() for x in folders)]
+    bundles.sort(key=lambda each: MOST_PRECISE_FIRST.index(each.manifest.precision))
+    for bundle in bundles:
+        if bundle.has_unbuilt_edit:
+            raise TokenrtError(
+                f"{bundle.folder / PRECISION} has been edited since its bundle was built, so a "
+                "report would not measure it. First run `make engine` again."
+            )
     first = bundles[0]
     for other in bundles[1:]:
         if (other.manifest.task, other.manifest.labels) != (
@@ -46,15 +51,14 @@ def make_report(
         raise TokenrtError(f"{out} is DATA, where report.json would be taken for labels.")
     out.mkdir(parents=True, exist_ok=True)  # before the long part, in case it cannot be made
     with claiming(out / "report.json"):
-        report, changes = compare(bundles, data, backend)
-        write_files(report, changes, out)
-    print_table(report)
+        comparison = compare(bundles, data, backend, max_drop)
+        write_files(comparison, bundles, out)
+    print_summary(comparison)
     say(f"Wrote {out / 'report.html'} and {out / 'report.json'}.")
-    for row in report.rows[1:] if max_drop is not None else ():
-        loss = 100 - row.agreement if row.drop is None else row.drop
-        if not loss <= max_drop + 1e-9:  # type: ignore[operator]
-            measure = "agreement" if row.drop is None else report.metric
+    for each in comparison.judgements if max_drop is not None else ():
+        if each.is_over:
             raise TokenrtError(
-                f"{row.bundle} loses {loss:.2f} points of {measure}; MAX_DROP is {max_drop}."
+                f"{each.name} loses {each.drop:.2f} points of {each.measure}; "
+                f"MAX_DROP is {max_drop}."
             )
-    return report
+    return comparison.report

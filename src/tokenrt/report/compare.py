@@ -1,223 +1,174 @@
-"""Runs bundles side by side, keeping only counts and the few images that changed most."""
+"""Runs bundles side by side, and sums up what each loses against the first."""
 
-import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
-from tokenrt.backends import open_backend, uses_cpu
+from tokenrt.backends import uses_cpu
 from tokenrt.bundle import GRAPH, Bundle
 from tokenrt.console import progress
 from tokenrt.data import metrics
-from tokenrt.data.images import fingerprint
 from tokenrt.errors import TokenrtError
-from tokenrt.model import Model
-from tokenrt.paint import Paint
-from tokenrt.parallel import in_parallel
-from tokenrt.preprocess import preprocess, resize, resize_mask
-from tokenrt.report.examples import Read, open_examples
-from tokenrt.report.findings import Change, Report, Row
-from tokenrt.result import Result
+from tokenrt.report.examples import open_examples
+from tokenrt.report.findings import ClassRow, Report, Row, Verdict
+from tokenrt.report.pictures import Gallery
+from tokenrt.report.running import Runner
+from tokenrt.report.scoring import Tally, look_at
+from tokenrt.report.verdict import DEFAULT_MAX_DROP, Judgement
 from tokenrt.timing import measure
-from tokenrt.trt.library import has_tensorrt
-
-SHOWN = 8
-THUMBNAIL = 320
 
 
 @dataclass(frozen=True)
-class Seen:
-    """One image, through every bundle."""
-
-    name: str
-    image: np.ndarray
-    truth: np.ndarray | None
-    results: list[Result]
-    counts: np.ndarray | None  # (bundles, 3, classes)
-    in_top5: list[bool]
-    agreement: list[float]
-    change: float
-    was_calibrated_on: bool
+class Comparison:
+    report: Report
+    judgements: list[Judgement]  # of each row after the first
+    gallery: Gallery
 
 
-def compare(bundles: Sequence[Bundle], data: Path, backend: str) -> tuple[Report, list[Change]]:
-    manifest = bundles[0].manifest
-    examples = open_examples(data, manifest)
-    models = [
-        Model(each.manifest, open_backend(each, _backend_for(each, backend), exact_fp16=True))
-        for each in bundles
-    ]
+def compare(
+    bundles: Sequence[Bundle], data: Path, backend: str, max_drop: float | None
+) -> Comparison:
+    manifest, names = bundles[0].manifest, _names(bundles)
+    examples, runners = open_examples(data, manifest), [Runner(each, backend) for each in bundles]
     calibrated = {name for each in bundles for name in each.manifest.calibration_images}
-    counts, images, overlap = [], 0, 0
-    top5, agreement = np.zeros(len(models)), np.zeros(len(models))
-    changed: list[tuple[float, int, Change]] = []
-    looks = in_parallel(lambda item: _look(models, calibrated, *item), examples.items)
-    for seen in progress(looks, "measuring", examples.count):
-        images, overlap = images + 1, overlap + seen.was_calibrated_on
-        agreement += seen.agreement
-        top5 += seen.in_top5
-        if seen.counts is not None:
-            counts.append(seen.counts.astype(np.int32))
-        if seen.change > (changed[0][0] if len(changed) == SHOWN else 0):
-            push = heapq.heapreplace if len(changed) == SHOWN else heapq.heappush
-            push(changed, (seen.change, images, _change(seen, bundles)))
-    if not images:
+    tally, gallery, overlap = Tally(len(bundles), len(manifest.labels)), Gallery(names), 0
+    for seen in progress(look_at(examples.items, runners), "measuring", examples.count):
+        tally.add(seen)
+        gallery.add(seen)
+        overlap += seen.fingerprint in calibrated
+    if not (images := len(tally.agreement)):
         raise TokenrtError(f"{data} gave no frames.")
-    table = np.stack(counts, 1) if counts else None  # (bundles, images, 3, classes)
-    if table is not None and not table[0, :, 2].any():
+    if tally.is_labelled and not tally.class_images.any():
         raise TokenrtError(f"Every pixel of the masks in {examples.place} is void.")
-    milliseconds = _latencies(bundles, models, backend)
+
     is_classifier = manifest.task == "classification"
-    rows = []
-    for at, (bundle, model) in enumerate(zip(bundles, models, strict=True)):
-        score = second = drop = interval = None
-        per_class: list[float | None] = []
-        if table is not None:
-            total, score = table[at].sum(0), metrics.score(table[at])
-            second = float(
-                100 * (top5[at] / images if is_classifier else total[0].sum() / total[2].sum())
-            )
-            if not is_classifier:
-                per_class = [
-                    None if np.isnan(each) else each for each in metrics.class_iou(total).tolist()
-                ]
-            if at:
-                drop, low, high = metrics.paired_drop(table[0], table[at])
-                interval = (low, high)
-        rows.append(
-            Row(
-                bundle.folder.name,
-                bundle.manifest.precision,
-                model.backend.name,
-                score,
-                second,
-                per_class,
-                drop,
-                interval,
-                agreement=float(100 * agreement[at] / images),
-                megabytes=(bundle.folder / GRAPH).stat().st_size / 1e6,
-                milliseconds=milliseconds[at],
-                int8_share=100 * bundle.manifest.int8_share,
-            )
-        )
+    metric, second = ("top-1", "top-5") if is_classifier else ("mIoU", "pixel accuracy")
+    measured = metric if tally.is_labelled else "agreement"
+    judgements = [
+        Judgement(name, measured, images, *_drop(tally, at, is_classifier), max_drop)
+        for at, name in enumerate(names)
+        if at
+    ]
+    # The worst verdict; and of equal ones, that of the lowest precision.
+    worst = max(judgements[::-1], key=lambda x: get_args(Verdict).index(x.verdict), default=None)
+    judged, labels = worst.name if worst else names[0], runners[0].model.labels
+    rows = zip(bundles, names, runners, _latencies(runners), [None, *judgements], strict=True)
     report = Report(
+        worst.sentence if worst else "No verdict: give a second bundle, at fp32, to compare with.",
+        worst.verdict if worst else None,
+        DEFAULT_MAX_DROP if max_drop is None else max_drop,
+        judged,
         manifest.model,
-        manifest.weights.describe(len(manifest.labels)),
+        manifest.weights.describe(len(labels)),
         "/".join(examples.place.resolve().parts[-2:]),
         images,
-        *(("top-1", "top-5") if is_classifier else ("mIoU", "pixel accuracy")),
-        models[0].labels,
-        rows,
+        metric,
+        second,
+        labels,
+        [_row(tally, at, *each) for at, each in enumerate(rows)],
+        _classes(tally, labels, names.index(judged)),
         bundles[-1].manifest.layers,
-        _notes(bundles, backend, overlap, labelled=table is not None),
+        _notes(bundles, backend, overlap, tally.is_labelled, is_video=examples.count is None),
     )
-    return report, [change for *_, change in sorted(changed, reverse=True)]
+    return Comparison(report, judgements, gallery)
 
 
-def _look(models: list[Model], calibrated: set[str], name: str, read: Read) -> Seen:
-    image, truth = read()
-    ways = [(each.manifest.fit, each.manifest.size) for each in models]
-    prepared = {way: preprocess(image, *way) for way in set(ways)}
-    outputs = [each.infer(prepared[way][None])[0] for each, way in zip(models, ways, strict=True)]
-    results = [
-        each.result(output, image.shape[:2]) for each, output in zip(models, outputs, strict=True)
-    ]
-    first, last, in_top5 = results[0], results[-1], [False] * len(models)
-    if first.is_mask:
-        agreement = [
-            float(np.mean(resize_mask(each, first.output.shape) == first.output))
-            for each in outputs
-        ]
-        change = 1 - agreement[-1]
-    else:
-        agreement = [
-            float(each.index == first.index and np.isfinite(each.logits).all()) for each in results
-        ]
-        moved = np.nan_to_num(np.abs(first.probabilities - last.probabilities).sum() / 2, nan=1)
-        change = float(1 - agreement[-1] + moved)
-        if truth is not None:
-            in_top5 = [
-                bool(np.isfinite(each).all() and (each > each[truth]).sum() < 5) for each in outputs
-            ]
-    counts = (
-        None
-        if truth is None
-        else np.stack([metrics.count(each, truth, len(first.labels)) for each in outputs])
-    )
-    return Seen(
+def _names(bundles: Sequence[Bundle]) -> list[str]:
+    """A bundle's precision; or where another has that too, as much of its path as differs."""
+    names = []
+    for bundle in bundles:
+        precision, parts = bundle.manifest.precision, bundle.folder.parts
+        twins = [x.folder.parts for x in bundles if x.manifest.precision == precision]
+        depth = next(n for n in range(1, 999) if [x[-n:] for x in twins].count(parts[-n:]) == 1)
+        names.append(f"{precision} ({'/'.join(parts[-depth:])})" if len(twins) > 1 else precision)
+    return names
+
+
+def _drop(tally: Tally, at: int, is_classifier: bool) -> tuple[float, float, float]:
+    if tally.is_labelled:
+        counts = np.stack(tally.counts, 1)
+    else:  # as one class, whose IoU is then the agreement
+        same = np.array(tally.agreement).T
+        counts = np.stack([same, np.ones_like(same), np.ones_like(same)], -1)[..., None]
+    return metrics.paired_drop(counts[0], counts[at], is_classifier)
+
+
+def _row(
+    tally: Tally,
+    at: int,
+    bundle: Bundle,
+    name: str,
+    runner: Runner,
+    milliseconds: float,
+    judgement: Judgement | None,
+) -> Row:
+    score = second = None
+    total, class_iou = tally.by_class[at], []
+    if tally.is_labelled and runner.model.is_segmenter:
+        ious = metrics.class_iou(total)
+        score, second = float(np.nanmean(ious)), float(100 * total[0].sum() / total[2].sum())
+        class_iou = [None if np.isnan(each) else each for each in ious.tolist()]
+    elif tally.is_labelled:
+        score, second = (float(100 * x / total[2].sum()) for x in (total[0].sum(), tally.top5[at]))
+    dropped = judgement if tally.is_labelled else None
+    return Row(
         name,
-        image,
-        truth,
-        results,
-        counts,
-        in_top5,
-        agreement,
-        change,
-        fingerprint(image) in calibrated,
+        bundle.folder.name,
+        bundle.manifest.precision,
+        runner.model.backend.name,
+        judgement.verdict if judgement else None,
+        score,
+        second,
+        class_iou,
+        dropped.drop if dropped else None,
+        (dropped.low, dropped.high) if dropped else None,
+        agreement=float(100 * np.mean([each[at] for each in tally.agreement])),
+        megabytes=(bundle.folder / GRAPH).stat().st_size / 1e6,
+        milliseconds=milliseconds,
+        int8_share=100 * bundle.manifest.int8_share,
     )
 
 
-def _change(seen: Seen, bundles: Sequence[Bundle]) -> Change:
-    height, width = np.maximum(
-        1, np.array(seen.image.shape[:2]) * THUMBNAIL // max(seen.image.shape[:2])
-    )
-    small, ends = resize(seen.image, (int(height), int(width))), (0, -1)
-    names, results = (
-        [bundles[at].manifest.precision for at in ends],
-        [seen.results[at] for at in ends],
-    )
-    if results[0].is_mask:
-        first, last = (resize_mask(each.output, small.shape[:2]) for each in results)
-        marked = np.where((first != last)[..., None], np.array([0, 0, 255], np.uint8), small // 2)
-        pictures = [*(Paint.of(each.labels).tinted(small, each.output) for each in results), marked]
-        return Change(seen.name, "", pictures, [*names, f"{seen.change:.1%} of pixels differ"])
-    captions = [
-        "{}: {} ({:.0%})".format(name, *each.top(1)[0])
-        for name, each in zip(names, results, strict=True)
+def _classes(tally: Tally, labels: list[str], judged: int) -> list[ClassRow]:
+    scores = metrics.class_iou(tally.by_class).T.tolist()  # (classes, bundles)
+    rows = [
+        ClassRow(labels[at], int(tally.class_images[at]), each, each[0] - each[judged])
+        for at, each in enumerate(scores)
+        if tally.class_images[at]
     ]
-    return Change(
-        seen.name,
-        "" if seen.truth is None else results[0].labels[int(seen.truth)],
-        [small],
-        captions,
-    )
+    return sorted(rows, key=lambda row: (-row.drop, row.scores[judged]))
 
 
-def _backend_for(bundle: Bundle, backend: str) -> str:
-    """Our kernels have no FP32, so beside them the reference runs on the CPU."""
-    only_ours = backend in ("cuda", "interpreter") or (backend == "auto" and not has_tensorrt())
-    return "cpu" if only_ours and bundle.manifest.precision == "fp32" else backend
-
-
-def _latencies(bundles: Sequence[Bundle], models: list[Model], backend: str) -> list[float]:
-    if uses_cpu(backend):  # as `predict` runs them, without the explicit rounding
-        models = [Model(each.manifest, open_backend(each, backend)) for each in bundles]
+def _latencies(runners: Sequence[Runner]) -> list[float]:
     runs = [
-        partial(each.infer, np.full((1, *each.manifest.size, 3), 128, np.uint8)) for each in models
+        partial(model.infer, np.full((1, *model.manifest.size, 3), 128, np.uint8))
+        for model in (each.as_deployed() for each in runners)
     ]
     return [each.percentile_ms(50) for each in measure(*runs, seconds=0.5)]
 
 
-def _notes(bundles: Sequence[Bundle], backend: str, overlap: int, labelled: bool) -> list[str]:
+def _notes(
+    bundles: Sequence[Bundle], backend: str, overlap: int, labelled: bool, is_video: bool
+) -> list[str]:
     reference = bundles[0].manifest
+    inputs = {(x.manifest.weights.digest, x.manifest.size, x.manifest.fit) for x in bundles}
     notes = {
         f"{overlap} of these images were used in calibration, which flatters INT8.": overlap,
-        "The images have no labels, so only agreement is measured.": not labelled,
-        f"The reference is {reference.precision}: no fp32 bundle was given.": reference.precision
-        != "fp32",
-        "The bundles differ in weights or input, so the drop is not precision's alone.": any(
-            (each.manifest.weights.digest, each.manifest.size, each.manifest.fit)
-            != (reference.weights.digest, reference.size, reference.fit)
-            for each in bundles
+        "The images have no labels, so only agreement is measured. Accuracy may drop by less, "
+        "since an answer that changes may have been wrong.": not labelled,
+        "A video's frames are alike, so they tell less than as many photographs.": is_video,
+        f"The reference is {reference.precision}: no fp32 bundle was given.": (
+            reference.precision != "fp32"
         ),
-        "FP16 is rounded after every op here. CPU latencies say nothing of a GPU.": uses_cpu(
-            backend
+        "The bundles differ in weights or input, so the drop is not precision's alone.": (
+            len(inputs) > 1
         ),
+        "On the CPU, FP16 is simulated by rounding after every op, and latencies say nothing of "
+        "a GPU.": uses_cpu(backend),
     }
-    notes |= {
-        each.manifest.weights.notice: True for each in bundles if each.manifest.weights.notice
-    }
+    notes |= {x.manifest.weights.notice: True for x in bundles if x.manifest.weights.notice}
     return [note for note, applies in notes.items() if applies]

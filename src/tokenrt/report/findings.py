@@ -1,19 +1,22 @@
 """What a report holds. `Report` is `report.json`."""
 
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Literal
 
 from tokenrt.bundle import LayerSummary
+
+Verdict = Literal["pass", "too few images", "fail"]  # from best to worst
 
 
 @dataclass(frozen=True)
 class Row:
     """One bundle. Scores are in points, and None where the images have no labels."""
 
+    name: str  # the least that tells it from the other rows
     bundle: str
     precision: str
     backend: str
+    verdict: Verdict | None  # None for the reference
     score: float | None  # top-1, or mIoU
     second_score: float | None  # top-5, or pixel accuracy
     class_iou: list[float | None]
@@ -26,7 +29,21 @@ class Row:
 
 
 @dataclass(frozen=True)
+class ClassRow:
+    """Recall or IoU, against the labels or else against the reference's answers."""
+
+    label: str
+    images: int  # that have it
+    scores: list[float]  # one for each row
+    drop: float  # of the row that the verdict is about
+
+
+@dataclass(frozen=True)
 class Report:
+    summary: str
+    verdict: Verdict | None  # None if there is only one bundle
+    max_drop: float
+    judged: str  # the name of the row that the verdict is about
     model: str
     weights: str
     data: str
@@ -35,15 +52,6 @@ class Report:
     second_metric: str
     labels: list[str]
     rows: list[Row]  # the first is the reference
+    classes: list[ClassRow]  # those in the data, worst first
     layers: list[LayerSummary]  # of the last row
     notes: list[str]
-
-
-@dataclass(frozen=True)
-class Change:
-    """An image on which the last row differs much from the reference."""
-
-    name: str
-    truth: str
-    pictures: list[np.ndarray]
-    captions: list[str]

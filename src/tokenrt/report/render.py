@@ -1,6 +1,7 @@
 """A report as a table in the terminal, JSON, and one page that needs no other file."""
 
 import base64
+from collections.abc import Sequence
 from pathlib import Path
 
 import cv2
@@ -8,60 +9,78 @@ import jinja2
 import msgspec
 import numpy as np
 
+from tokenrt.bundle import Bundle, LayerSummary
 from tokenrt.files import write_whole
-from tokenrt.report.findings import Change, Report, Row
+from tokenrt.report.compare import Comparison
+from tokenrt.report.findings import Report
 from tokenrt.tables import Table
 
+MOST_LAYERS = 12
+MOST_CLASSES = 30  # the rest are folded away
 
-def summary_table(report: Report) -> Table:
-    def drop(row: Row) -> str:
-        return (
-            "{:.2f} ({:.2f} to {:.2f})".format(
-                *np.round([row.drop or 0, *row.drop_interval], 2) + 0
-            )
-            if row.drop_interval
-            else ""
-        )
 
-    precisions = {row.precision for row in report.rows}
-    rows = []
-    for row in report.rows:
-        cells = {"": row.precision if len(precisions) == len(report.rows) else row.bundle}
+def summary_table(comparison: Comparison) -> Table:
+    report, rows = comparison.report, []
+    for row, judged in zip(report.rows, [None, *comparison.judgements], strict=True):
+        cells = {"": row.name}
         if row.score is not None:
             cells[report.metric] = f"{row.score:.2f}"
             cells[report.second_metric] = f"{row.second_score:.2f}"
-            cells["drop (95% interval)"] = drop(row)
-        cells["agreement"] = f"{row.agreement:.2f}%"
+        if comparison.judgements:
+            cells["drop"] = _points(judged.drop) if judged else ""
+            cells["95% interval"] = (
+                f"{_points(judged.low)} to {_points(judged.high)}" if judged else ""
+            )
+            cells |= {"verdict": row.verdict or "reference", "agreement": f"{row.agreement:.2f}%"}
         cells["in INT8"] = f"{row.int8_share:.1f}%"
-        cells |= {"MB": f"{row.megabytes:.1f}", "ms": f"{row.milliseconds:.2f}"}
-        rows.append(cells)
+        rows.append(cells | {"MB": f"{row.megabytes:.1f}", "ms": f"{row.milliseconds:.2f}"})
     backends = "; ".join(dict.fromkeys(row.backend for row in report.rows))
+    images = f"{report.images:,} image{'s' * (report.images > 1)}"
     title = f"{report.model}, with {report.weights}"
-    return Table(title, f"{report.images:,} images of {report.data}, on {backends}.", rows)
+    return Table(title, f"{images} of {report.data}, on {backends}.", rows)
 
 
-def print_table(report: Report) -> None:
-    print("\n".join([summary_table(report).markdown(), *report.notes]))
+def print_summary(comparison: Comparison) -> None:
+    report = comparison.report
+    print("\n".join([report.summary, "", summary_table(comparison).markdown(), *report.notes]))
 
 
-def write_files(report: Report, changes: list[Change], out: Path) -> None:
+def write_files(comparison: Comparison, bundles: Sequence[Bundle], out: Path) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("tokenrt.report"),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["data_uri"] = _data_uri
-    measured = [layer for layer in report.layers if layer.sensitivity is not None]
+    templates.filters |= {"data_uri": _data_uri, "points": _points}
+    report = comparison.report
     page = templates.get_template("report.html").render(
-        report=report, table=summary_table(report), changes=changes, layers=measured
+        report=report,
+        table=summary_table(comparison),
+        is_labelled=report.rows[0].score is not None,
+        most_classes=MOST_CLASSES,
+        layers=_most_sensitive(report, bundles),
+        flips=comparison.gallery.flips,
+        changes=comparison.gallery.changes(),
     )
     write_whole(out / "report.html", page.encode(errors="replace"))
     write_whole(out / "report.json", msgspec.json.format(msgspec.json.encode(report)))
 
 
+def _most_sensitive(report: Report, bundles: Sequence[Bundle]) -> dict[str, list[LayerSummary]]:
+    """For each INT8 bundle, since each has its own ranges and choices."""
+    found = {}
+    for row, bundle in zip(report.rows, bundles, strict=True):
+        measured = [each for each in bundle.manifest.layers if each.sensitivity]
+        if measured and row.precision == "int8":
+            found[row.name] = sorted(measured, key=lambda x: -(x.sensitivity or 0))[:MOST_LAYERS]
+    return found
+
+
+def _points(value: float) -> str:
+    return f"{round(value, 2) + 0:.2f}"  # never -0.00
+
+
 def _data_uri(picture: np.ndarray) -> str:
-    return (
-        "data:image/jpeg;base64,"
-        + base64.b64encode(cv2.imencode(".jpg", picture)[1].tobytes()).decode()
-    )
+    content = cv2.imencode(".jpg", picture)[1].tobytes()
+    return f"data:image/jpeg;base64,{base64.b64encode(content).decode()}"

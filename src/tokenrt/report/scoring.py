@@ -1,0 +1,101 @@
+"""Each image through every bundle, and the counts that are kept of it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from tokenrt.data import metrics
+from tokenrt.data.images import fingerprint
+from tokenrt.parallel import in_parallel
+from tokenrt.preprocess import Resize, Size, preprocess, resize
+from tokenrt.report.examples import Read
+from tokenrt.report.running import Runner
+from tokenrt.result import Result
+
+BATCH = 32
+THUMBNAIL = 320
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One image. Each list or first axis has an entry for each bundle."""
+
+    name: str
+    fingerprint: str
+    thumbnail: np.ndarray
+    truth: np.ndarray | None
+    results: Sequence[Result] = ()
+    counts: np.ndarray | None = None  # (bundles, 3, classes), against `truth` or else the reference
+    agreement: Sequence[float] = ()
+
+    @property
+    def expected(self) -> np.ndarray:
+        """The label or mask; without one, the reference's answer."""
+        return _answer(self.results[0]) if self.truth is None else self.truth
+
+
+def look_at(items: Iterable[tuple[str, Read]], runners: Sequence[Runner]) -> Iterator[Seen]:
+    ways = [(each.model.manifest.fit, each.model.manifest.size) for each in runners]
+    loaded = in_parallel(lambda item: _load(*item, set(ways)), items)
+    while batch := list(islice(loaded, BATCH)):
+        outputs = [
+            runner.run(np.stack([prepared[way] for _, prepared in batch]))
+            for runner, way in zip(runners, ways, strict=True)
+        ]
+        answered = []
+        for at, (seen, _) in enumerate(batch):
+            size, pairs = seen.thumbnail.shape[:2], zip(runners, outputs, strict=True)
+            answered.append(replace(seen, results=[x.model.result(y[at], size) for x, y in pairs]))
+        yield from in_parallel(_count, answered)
+
+
+def _load(
+    name: str, read: Read, ways: set[tuple[Resize, Size]]
+) -> tuple[Seen, dict[tuple[Resize, Size], np.ndarray]]:
+    image, truth = read()
+    height, width = (max(1, side * THUMBNAIL // max(image.shape[:2])) for side in image.shape[:2])
+    seen = Seen(name, fingerprint(image), resize(image, (height, width)), truth)
+    return seen, {way: preprocess(image, *way) for way in ways}
+
+
+def _count(seen: Seen) -> Seen:
+    answers, classes = list(map(_answer, seen.results)), len(seen.results[0].labels)
+    counts = np.stack([metrics.count(each, seen.expected, classes) for each in answers])
+    agreement = [metrics.agreement(each, answers[0]) for each in answers]
+    return replace(seen, counts=counts.astype(np.int32), agreement=agreement)
+
+
+def _answer(result: Result) -> np.ndarray:
+    """A class map or a class. Logits that are not finite name none."""
+    if result.is_mask:
+        return result.output
+    return np.array(result.index if np.isfinite(result.logits).all() else metrics.NO_CLASS)
+
+
+class Tally:
+    """What a report keeps of all images: a few counts of each, for the intervals."""
+
+    def __init__(self, bundles: int, classes: int) -> None:
+        self.counts: list[np.ndarray] = []
+        self.agreement: list[Sequence[float]] = []
+        self.is_labelled, self.top5 = False, np.zeros(bundles)
+        self.by_class = np.zeros((bundles, 3, classes), np.int64)
+        self.class_images = np.zeros(classes, np.int64)
+
+    def add(self, seen: Seen) -> None:
+        assert seen.counts is not None
+        self.is_labelled = seen.truth is not None
+        self.counts += [seen.counts] * self.is_labelled
+        self.agreement.append(seen.agreement)
+        if seen.results[0].is_mask:
+            self.by_class += seen.counts
+            self.class_images += seen.counts[0, 2] > 0
+        elif (label := int(seen.expected)) != metrics.NO_CLASS:
+            self.by_class[:, :, label] += seen.counts[..., 0]
+            self.class_images[label] += 1
+            self.top5 += [
+                np.isfinite(each.logits).all() and label in each.ranking[:5]
+                for each in seen.results
+            ]
