@@ -75,14 +75,16 @@ def _checked_choices(
     if precision != "int8":
         return {}
     choices = {name: each for name, each in calibration.choices.items() if name in layers}
-    # A stored choice may name a layer that a fused op has since taken in.
-    known = {name for group in opened.groups.values() for name in group.replaces}
-    if unknown := [
-        name for name in calibration.choices if name not in known and name not in layers
-    ]:
-        raise TokenrtError(
-            f"The precision file names {unknown[0]}, which is no layer of this model."
-        )
+    takers = {name: key for key, group in opened.groups.items() for name in group.replaces}
+    for name, choice in calibration.choices.items():
+        if name not in layers and name not in takers:
+            raise TokenrtError(f"The precision file names {name}, which is no layer of this model.")
+        if name not in layers and choice.precision != "int8":
+            # A fused op has since merged it into its first layer, which takes the safer choice.
+            inside = [key for key, each in layers.items() if group_of(each.node) == takers[name]]
+            choices |= {
+                key: choice for key in inside[:1] if choices.get(key, choice).precision == "int8"
+            }
     for name, choice in choices.items():
         ranges = calibration.ranges.get(name)
         if choice.precision == "int8" and not (

@@ -72,7 +72,7 @@ def make_bundle(request: Request) -> Bundle:
             content = (folder / PRECISION).read_bytes()
             copy = f"precision.{digest(content)[:8]}.json"
             files[copy] = content
-            say(f"The earlier precision choice is replaced, and kept as {folder / copy}.")
+            say(f"The earlier precision file is replaced, and kept as {folder / copy}.")
         is_same = old and (old.manifest.files[GRAPH], old.manifest.batch) == (
             manifest.files[GRAPH],
             manifest.batch,

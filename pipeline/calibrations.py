@@ -10,6 +10,8 @@ from tokenrt.errors import TokenrtError
 from tokenrt.pipeline.request import Request
 from tokenrt.pipeline.stages.runner import Stage
 
+EDITED = "The choices were edited; `make report` measures them."
+
 
 def previous_calibration(folder: Path) -> Calibration | None:
     """That of the bundle about to be replaced, marked as custom if the user has edited it."""
@@ -20,8 +22,7 @@ def previous_calibration(folder: Path) -> Calibration | None:
         is_edited = open_bundle(folder).has_unbuilt_edit
     except TokenrtError:
         return replace(previous, custom=True)
-    verdict = "The choices were edited; `make report` measures them."
-    return replace(previous, custom=True, verdict=verdict) if is_edited else previous
+    return replace(previous, custom=True, verdict=EDITED) if is_edited else previous
 
 
 def ready_calibration(
@@ -57,14 +58,11 @@ def ready_calibration(
 def new_calibration(
     request: Request, measuring: Stage[Calibration], previous: Calibration | None
 ) -> Calibration:
-    """A searched or edited choice outlives an upgrade, which alone measures the ranges again."""
+    """Edited choices are kept if only tokenrt has changed, as in an upgrade."""
     new = replace(measuring.result, weights=request.source.weights.digest, inputs=measuring.key)
-    if not (previous and previous.custom and new.images and not new.custom):
-        return new
-    if (previous.weights, previous.images) != (new.weights, new.images):
-        return new
-    kept = {name: previous.choices.get(name, choice) for name, choice in new.choices.items()}
-    return replace(new, choices=kept, custom=True, verdict=previous.verdict)
+    if previous and previous.verdict == EDITED and previous.inputs.startswith(measuring.inputs_key):
+        return replace(new, choices=new.choices | previous.choices, custom=True, verdict=EDITED)
+    return new
 
 
 def has_other_calibration(bundle: Bundle, calib: Path | None, policy: Path | None) -> bool:
@@ -77,4 +75,6 @@ def has_other_calibration(bundle: Bundle, calib: Path | None, policy: Path | Non
     if not policy:
         return False
     asked, built = read_calibration(policy), read_calibration(bundle.folder / PRECISION)
-    return asked.choices != built.choices or (not calib and asked.ranges != built.ranges)
+    if calib:  # then a build keeps edits that were made on top of the policy
+        return asked.choices != built.choices and built.verdict != EDITED
+    return (asked.choices, asked.ranges) != (built.choices, built.ranges)

@@ -152,7 +152,7 @@ def _onnx_source(options: BuildOptions, path: Path) -> ModelSource:
     if min(std) <= 0:
         raise TokenrtError(f"STD is {options.std}; it must be above 0.")
     file = HashedPath(path, digest_with_external_data)
-    weights = Weights("user", path.name, file.key)
+    weights = Weights("user", path.name, file.inputs_key)
     labels = read_labels(options.labels) if options.labels else None
     return ModelSource(
         path.stem, None, file, weights, parse_size(options.size), labels, mean, std, options.task

@@ -62,16 +62,26 @@ def write_small_ceit(path):
         export(seeded(ceit.CeiT(64, 20, (48, 96))), path, opset=20, size=(48, 96))
 
 
+def write_reworded(path):
+    from others import export, seeded
+    from rewordings import Everything
+
+    export(seeded(Everything()), path)
+
+
+WRITERS = {"whole": write_small_ceit, "reworded": write_reworded}
+
+
 @pytest.fixture(scope="session")
 def tiny(common, build):
-    """A bundle of one of the small networks in `others`, or of `whole`, a small CeiT of our own."""
+    """A bundle of one of the small networks in `others`, or in WRITERS."""
     from filelock import FileLock
     from others import write_images, write_network
 
     def make(name, precision, **options):
         with FileLock(common / "tiny.lock"):
             if not (common / f"{name}.onnx").exists():
-                write = write_small_ceit if name == "whole" else partial(write_network, name)
+                write = WRITERS.get(name, partial(write_network, name))
                 write(common / f"{name}.onnx")
             if not (common / "photos").exists():
                 write_images(common / "photos", 12)

@@ -15,10 +15,15 @@ from tokenrt.fused import DOMAIN, fused_nodes
 
 def run_nodes(model, nodes, values):
     """Add these nodes' outputs to `values`, with FP16 rounded as on a GPU."""
+    # The CPU restates Q and DQ as a pair, so a quantiser from an earlier part is run again here.
+    quantisers = [node for node in model.graph.node if node.op_type == "QuantizeLinear"]
+    read = {name for node in nodes for name in node.input}
+    nodes = [*(x for x in quantisers if x.output[0] in read and x not in nodes), *nodes]
     made = [name for node in nodes for name in node.output]
     read = {name for node in nodes for name in node.input}
     feeds = {name: values[name] for name in read if name in values and name not in made}
     wanted = {name for node in model.graph.node if node not in nodes for name in node.input}
+    wanted |= {node.input[0] for node in quantisers}
     wanted = [name for name in made if name in wanted | {each.name for each in model.graph.output}]
     graph = helper.make_graph(
         nodes,

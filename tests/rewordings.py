@@ -54,6 +54,16 @@ class Tokenizers(nn.Module):
             ..., 0
         ].transpose(-1, -2)
 
+    def learned_queries(self, x):
+        keys = self.k(x.flatten(2))
+        return (9 * self.query.weight.T[:L] @ keys).softmax(2) @ self.v(x.flatten(2)).transpose(
+            1, 2
+        )
+
+    def non_local(self, x):
+        shares = self.grouped(x).flatten(2).transpose(1, 2) @ self.v(x.flatten(2))
+        return (shares.softmax(2) @ self.v(x.flatten(2) + 1).transpose(1, 2))[:, :L]
+
     def over_tokens(self, x):
         return self.a(x.flatten(2)).softmax(1) @ self.v(x.flatten(2)).transpose(-1, -2) / 30
 
@@ -91,6 +101,14 @@ class Projectors(Tokenizers):
     def one_head(self, x, t):
         shares = (self.wq(x)[:, None] @ self.wk(t)[:, None].transpose(-1, -2)).softmax(3)
         return x + (shares @ self.values(t)[:, None])[:, 0]
+
+    def fewer_keys(self, x, t):
+        shares = self.wq(F.layer_norm(x, [C])) @ self.wk(t).transpose(1, 2)
+        return x + shares.softmax(2) @ self.values(t)
+
+    def sized(self, x, t):
+        """The export has a Mul whose input is the batch's size."""
+        return self.projected(x, t) / (3 * x.shape[0]) * (3 * x.shape[0])
 
     def two_heads(self, x, t):
         q, k, v = (
@@ -136,13 +154,23 @@ def reworded_ceit(style):
     return network
 
 
-class Both(nn.Module):
-    """Release 0.2.0 fused neither its attention, its LeFF nor its tokenizers."""
+class Everything(Ceit):
+    """Reworded blocks, LCA as the paper's code has it, and a tokenizer with its projector."""
 
     def __init__(self):
         super().__init__()
-        self.ceit, self.vt = Ceit(), Tokenizers("recurrent")
-        self.ceit.blocks = nn.Sequential(RewordedBlock("apart"), RewordedBlock("shared"), Block(""))
+        self.blocks = nn.Sequential(RewordedBlock("apart"), RewordedBlock("shared padded"))
+        self.places, self.norm = nn.Parameter(torch.zeros(1, 2, 32)), nn.LayerNorm(32)
+        self.q, self.kv, self.out = nn.Linear(32, 32), nn.Linear(32, 64), nn.Linear(32, 32)
+        self.vt = Projectors("projected")
 
     def forward(self, image):
-        return self.ceit(image)[:, :5] + self.vt(image)
+        x, tokens = self.stem(image).flatten(2).transpose(1, 2), []
+        x = torch.cat([self.token.expand(x.shape[0], -1, -1), x], 1)
+        for block in self.blocks:
+            tokens.append((x := block(x))[:, 0])
+        y = self.norm(stack := torch.stack(tokens, 1) + self.places)
+        q = self.q(y.split([1, 1], 1)[1]).unflatten(2, (2, 16)).transpose(1, 2)
+        k, v = self.kv(y).unflatten(2, (2, 2, 16)).permute(2, 0, 3, 1, 4)
+        y = ((q @ k.transpose(2, 3) / 4).softmax(3) @ v).transpose(1, 2).flatten(2)
+        return self.head(stack[:, 1:] + self.out(y))[:, 0, :5] + self.vt(image)

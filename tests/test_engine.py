@@ -287,8 +287,9 @@ def test_the_library_builds_what_the_command_does(cli, tmp_path, monkeypatch):
     typed = "--onnx=net.onnx --plugins=off --size=48x80 --mean=0.1,0.2,0.3 --std=0.5 --batch=2"
     assert " ..." not in cli("engine", *typed.split(), "--backend=cpu")
     for options, cause in (
-        ({"precision": "int4"}, "PRECISION is 'int4'"),
+        ({"precision": "int4"}, "PRECISION is 'int4'; it takes fp32, fp16, int8"),
         ({"batch": 1.5}, "BATCH is 1.5"),
+        ({"precision": "INT8", "policy": "none.json"}, "No such file"),
         ({"modle": "x"}, "no option 'modle'"),
         ({"labels": ["a", "b"]}, "not a list"),
         ({"backend": "gpu"}, "no BACKEND"),

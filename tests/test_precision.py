@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -112,7 +113,7 @@ def test_the_smoothing_is_modelopts_smoothquant(alpha):
     np.testing.assert_allclose(ratios, ratios.mean(), rtol=1e-5)
 
 
-def test_released_ranges_fit_a_graph_in_which_more_is_now_fused(build):
+def test_released_ranges_fit_a_graph_in_which_more_is_now_fused(build, tmp_path):
     stored = ROOT / "tests" / "stored" / "format-2"
     old = open_bundle(stored / "bundle")
     new = build(None, "int8", onnx=stored / "network.onnx", policy=old.folder / PRECISION)
@@ -121,6 +122,12 @@ def test_released_ranges_fit_a_graph_in_which_more_is_now_fused(build):
     assert all(was[name] == now[name] for name in was.keys() & now.keys())
     assert list(now.values()).count("int8") >= 14
     assert Probe.decode(old.read(PROBE)).mismatch(CpuBackend.from_bundle(new).run, 1) is None
+    edited = json.loads((old.folder / PRECISION).read_text())
+    edited["choices"]["ceit.blocks.0.apart.1"]["precision"] = "fp16"  # the keys, now part of QKV
+    (tmp_path / "edited.json").write_text(json.dumps(edited))
+    merged = build(None, "int8", onnx=stored / "network.onnx", policy=tmp_path / "edited.json")
+    changed = {x.name: x.precision for x in merged.manifest.layers if x.precision != now[x.name]}
+    assert changed == {"ceit.blocks.0.apart.0": "fp16"}
     keep_fp32 = json.loads((old.folder / PRECISION).read_text()) | {"wide": ["a.node"]}
     assert json.loads(to_calibration(keep_fp32, stored).encode()) == keep_fp32
 
@@ -298,6 +305,25 @@ def test_an_edited_choice_outlives_an_upgrade_and_is_checked_against_calib(
         use(write_images(tmp_path / "others", 9))
     again = labelled(calib=common / "photos").manifest
     assert again.inputs != edited.inputs and again.layers == edited.layers
+    other = labelled(calib=common / "photos", mean="0.4").manifest
+    assert other.int8_share > edited.int8_share and "edited" not in other.notes[-1]
+
+
+def test_an_edit_on_top_of_a_policy_is_kept_and_can_be_used(
+    labelled, common, tmp_path, monkeypatch
+):
+    path = labelled(calib=common / "photos").folder / PRECISION
+    given = {
+        "calib": common / "photos",
+        "policy": Path(shutil.copy(path, tmp_path / "policy.json")),
+    }
+    labelled(**given)
+    path.write_text(path.read_text().replace('"int8"', '"fp16"', 1))
+    edited = labelled(**given).manifest
+    options = BuildOptions(None, "int8", onnx=common / "vt.onnx", **given)
+    assert existing_or_new(resolve(options, path.parent)).manifest == edited
+    monkeypatch.setattr(runner, "code_digest", lambda: "an upgrade")
+    assert labelled(**given).manifest.layers == edited.layers
 
 
 def test_int8_without_ranges_or_calib_is_an_error(tmp_path, build):

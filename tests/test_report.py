@@ -8,7 +8,7 @@ from collections import Counter
 
 import cv2
 import pytest
-from others import SIZE, photos, write_masks
+from others import SIZE, photos, write_images, write_masks
 
 import tokenrt
 from tokenrt import TokenrtError
@@ -139,6 +139,18 @@ def test_fp32_runs_once_on_the_same_images(tiny, tmp_path, monkeypatch):
     assert report(mean="0.2")[1] == 40
     monkeypatch.setattr("tokenrt.report.running.MOST_KEPT_BYTES", 1)
     assert report()[1] == 40
+
+
+@pytest.mark.parametrize("spoiled", ["fp32", "fp16"])
+def test_logits_that_are_not_finite_never_pass(tiny, tmp_path, monkeypatch, spoiled):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    folders, infer = [tiny("ceit", each).folder for each in ("fp32", "fp16")], Model.infer
+    data = write_images(tmp_path / "data", 3)
+    factor = lambda model: float("nan") if model.manifest.precision == spoiled else 1  # noqa: E731
+    monkeypatch.setattr(Model, "infer", lambda model, images: infer(model, images) * factor(model))
+    cause = {"fp32": "reference's logits are not finite", "fp16": "loses 100.00 points"}[spoiled]
+    with pytest.raises(TokenrtError, match=cause):
+        make_report(folders, data, tmp_path / "out", max_drop=50)
 
 
 def test_labels_that_repeat_are_one_class(tiny, tmp_path):

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from others import SIZE, Ceit, Vt, export, seeded
-from rewordings import Projectors, Tokenizers, reworded_ceit
+from rewordings import Everything, Projectors, Tokenizers, reworded_ceit
 from torch import nn
 
 import tokenrt
@@ -74,7 +74,23 @@ TOKENIZERS = ["channels_first", "einsum", "repeated", "weights_first", "grouped_
 @pytest.mark.parametrize(
     ("network", "matched"),
     [
-        *((Tokenizers(each), {"Tokenizer": 1}) for each in (*TOKENIZERS, "values_by_head")),
+        *(
+            (Tokenizers(each), {"Tokenizer": 1})
+            for each in (*TOKENIZERS, "values_by_head", "learned_queries")
+        ),
+        (
+            Everything(),
+            {
+                "Attention": 2,
+                "LeFF": 2,
+                "ClassTokens": 1,
+                "ClassAttention": 1,
+                "Tokenizer": 1,
+                "Projector": 1,
+            },
+        ),
+        (Tokenizers("non_local"), {}),
+        (Projectors("fewer_keys"), {"Tokenizer": 1}),
         (Tokenizers("recurrent"), {"Tokenizer": 2}),
         *(
             (Projectors(each), {"Tokenizer": 1, "Projector": 1})
@@ -108,6 +124,21 @@ def test_other_mathematics_gets_one_note(network, kind, cause, remedy, tmp_path)
     assert re.fullmatch(
         f"{kind} stays native in 1 place, .*{cause}.*To fuse it, .*{remedy}.*", note
     )
+
+
+def test_attention_with_patches_folded_into_a_fixed_batch(tmp_path):
+    network = Ceit(depth=1)
+    block = network.blocks[0]
+    block.forward = lambda x: ((y := x.reshape(-1, 4, 32)) + block.attend(block.n1(y))).reshape(
+        x.shape
+    )
+    assert rewritten(seeded(network), tmp_path, dynamic=False).notes == ["Matched: 1 Attention."]
+
+
+def test_arithmetic_on_sizes_is_not_taken_for_a_layer(tmp_path, build):
+    path = export(seeded(Projectors("sized")), tmp_path / "n.onnx", 18, dynamo=True)
+    bundle = build(None, "fp16", onnx=path, plugins="auto", target="orin")
+    assert bundle.compiled.kinds == ["Projector", "Tokenizer"]
 
 
 @pytest.mark.parametrize("where", ["pattern.match", "pattern.define_tokens"])

@@ -35,7 +35,12 @@ from tokenrt.trt.norms import with_fp32_norms
 
 @pytest.mark.parametrize(
     ("name", "precision", "outputs"),
-    [("tapped", "int8", [2]), ("vt", "fp16", [1, 2, 1, 1]), ("whole", "fp16", [1])],
+    [
+        ("tapped", "int8", [2]),
+        ("vt", "fp16", [1, 2, 1, 1]),
+        ("whole", "fp16", [1]),
+        ("reworded", "int8", [1, 1, 1]),
+    ],
 )
 def test_the_plugins_carry_a_network_from_any_thread(board, name, precision, outputs):
     bundle, board = board(name, precision)

@@ -2,7 +2,7 @@
 
 import onnx_graphsurgeon as gs
 
-from tokenrt.graphs.nodes import is_constant, lengths, producer
+from tokenrt.graphs.nodes import is_constant, lengths, producer, source
 
 
 def broadcast_in_place_of_repeat(graph: gs.Graph, node: gs.Node) -> bool:
@@ -12,6 +12,10 @@ def broadcast_in_place_of_repeat(graph: gs.Graph, node: gs.Node) -> bool:
     for at, (tensor, other) in enumerate(zip(node.inputs, node.inputs[::-1], strict=True)):
         repeat = producer(tensor, "Expand", "Tile")
         if repeat is None or not is_constant(repeat.inputs[0]) or is_constant(other):
+            continue
+        if producer(
+            source(other), "Softmax"
+        ):  # learned tokens, which fused ops take for each image
             continue
         values = repeat.inputs[0].values
         if (

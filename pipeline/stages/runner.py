@@ -30,7 +30,7 @@ class HashedPath:
         self.path, self._hash_content = path, hash_content
 
     @cached_property
-    def key(self) -> str:
+    def inputs_key(self) -> str:
         return self._hash_content(self.path)
 
 
@@ -48,9 +48,13 @@ class Stage(Generic[Output]):
 
     @cached_property
     def key(self) -> str:
-        """Known without running anything. A bare Path has no key, and so is an error."""
-        inputs = msgspec.json.encode(self._inputs, enc_hook=lambda each: each.key)
-        return digest(self._function.__name__, inputs, code_digest())
+        return f"{self.inputs_key}.{code_digest()}"
+
+    @cached_property
+    def inputs_key(self) -> str:
+        """Known without running anything. A bare Path has none, and so is an error."""
+        inputs = msgspec.json.encode(self._inputs, enc_hook=lambda each: each.inputs_key)
+        return digest(self._function.__name__, inputs)
 
     @cached_property
     def result(self) -> Output:

@@ -110,9 +110,10 @@ def measure_linear(name: str, x: gs.Tensor, y: gs.Tensor, to_rows: tuple[int, ..
 
     It is read off by running what lies between on unit vectors, so heads may be split in any way.
     """
-    nodes, (_, tokens, width) = nodes_between([x], y), lengths(x)
+    nodes, shape = nodes_between([x], y), lengths(x)
+    tokens, width = shape[0] * shape[1], shape[2]
     session = open_session(to_model(nodes, [x], [gs.Variable(y.name)]), optimise=False)
     units = np.eye(-(-(1 + width) // tokens) * tokens, width, -1, np.float32) * np.float32(HUGE)
-    runs = [session.run(None, {x.name: each})[0] for each in units.reshape(-1, 1, tokens, width)]
+    runs = [session.run(None, {x.name: each})[0] for each in units.reshape(-1, *shape)]
     rows = np.concatenate(runs).transpose(to_rows).reshape(len(units), -1)
     return Linear(name, (rows[1 : 1 + width] - rows[0]) / np.float32(HUGE), rows[0], y)

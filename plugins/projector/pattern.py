@@ -31,12 +31,7 @@ def match(node: gs.Node) -> Match | None:
     while (add := next_node(mixed)) and add.op != "BatchNormalization" and (step := affine(add)):
         mixed, gains = add.outputs[0], [*gains, step[1:]]
     product = producer(logits, "MatMul")
-    if (
-        not product
-        or not add
-        or add.op != "Add"
-        or any(map(is_constant, (*product.inputs, *add.inputs)))
-    ):
+    if not product or not add or add.op != "Add" or any(map(is_constant, add.inputs)):
         return None
     x = next(each for each in add.inputs if source(each) is not mixed)
     sides, root, tokens = operands(product), source(x), shares.summed
@@ -51,6 +46,12 @@ def match(node: gs.Node) -> Match | None:
     if tokens >= shares.kept and (not found or tokens > 64):
         return None  # it pools a map, as a tokenizer does
     if not found:
+        if any(
+            producer(origin, "LayerNormalization") and origin.inputs[0].inputs[0] is x
+            for side in sides
+            for origin, _ in side.origins
+        ):
+            return None  # a transformer's attention, with fewer keys than queries
         raise NearMissError(
             "it is added to another map than its queries are made from",
             "make the queries from the map that it is added to",
@@ -61,6 +62,8 @@ def match(node: gs.Node) -> Match | None:
         )
     (keys, query), channels = found[0], int(np.prod(lengths(x))) // shares.kept
     check_sizes(tokens, channels, shares.heads)
+    if is_constant(keys.tensor) and (not query or x.shape[0] != 1):
+        raise NearMissError("its keys are the same for every image", "make them from tokens")
     features, flat = find_map(x, channels), lengths(x)[1:]
     channels_last = flat[-1] == channels and (
         flat[0] != channels or (len(flat) == 2 and not values.is_left)

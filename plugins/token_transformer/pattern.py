@@ -33,7 +33,11 @@ def match(node: gs.Node) -> Match | None:
         return None
     (key, tokens), (query, other) = sides
     count = lengths(node.inputs[0])[1]
-    if source(other) is not source(tokens) or count > 2 * MOST_TOKENS:
+    if (
+        source(other) is not source(tokens)
+        or len(source(tokens).shape) > 3
+        or count > 2 * MOST_TOKENS
+    ):
         return None  # no self-attention; or a map's, which is no token transformer
     norm = expect_norm(tokens, "what comes before its attention")
     if mix.inputs[1] is not tokens:

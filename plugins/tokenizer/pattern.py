@@ -4,7 +4,7 @@ A linear layer that makes the values moves after the pooling, since the shares s
 makes the keys folds into the filters. Either way it runs on a few tokens, not on the whole map.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -84,7 +84,13 @@ def match(node: gs.Node) -> Match | None:
 
 def _ways_to_logits(tensor: gs.Tensor) -> list[Logits]:
     if first := linear_before(tensor):
-        return [Logits(source(first[1]), first[0])]
+        layer, x = first
+        ways = [Logits(source(x), layer)]
+        if (keys := linear_before(x)) and keys[0].weight.shape[1] == len(layer.weight):
+            ways.append(
+                Logits(source(keys[1]), replace(layer, weight=keys[0].weight @ layer.weight))
+            )
+        return ways
     tensor, scale = scaled_source(tensor)
     if not (product := producer(tensor, "MatMul")) or any(map(is_constant, product.inputs)):
         return []

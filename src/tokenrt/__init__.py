@@ -34,9 +34,11 @@ def build(
 
     given = BuildOptions.from_keywords(model=model, precision=precision, **options)
     host = require_host("tokenrt.build", "build")
-    bundle, _ = host.make_engine(
-        given, as_path("out", out), as_path("data", data), max_drop, backend
-    )
+    paths = as_path("out", out), as_path("data", data)
+    try:
+        bundle, _ = host.make_engine(given, *paths, max_drop, backend)
+    except OSError as error:
+        raise TokenrtError(str(error)) from error
     return bundle.folder
 
 

@@ -1,5 +1,7 @@
 """The one exception that users see, and the limits that raise it."""
 
+from numbers import Real
+
 VERBOSE = "TOKENRT_VERBOSE"  # in the environment, so that child processes have it too
 ONE_COMMAND = "TOKENRT_COMMAND_PID"  # this process runs one command, and its inputs stand still
 
@@ -14,8 +16,8 @@ class TokenrtError(Exception):
 
 
 def check_max_drop(max_drop: float | None) -> None:
-    if max_drop is not None and not 0 <= max_drop <= 100:
-        raise TokenrtError(f"MAX_DROP is {max_drop}; it is in points of accuracy, 0 to 100.")
+    if max_drop is not None and not (isinstance(max_drop, Real) and 0 <= max_drop <= 100):
+        raise TokenrtError(f"MAX_DROP is {max_drop!r}; it is in points of accuracy, 0 to 100.")
 
 
 def check_input_limits(size: tuple[int, int], batch: int = 1) -> None:

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from tokenrt.addresses import refuse_address
 from tokenrt.errors import TokenrtError
@@ -40,12 +40,14 @@ class BuildOptions:
             if name not in types:
                 raise TokenrtError(f"There is no option {name!r}. Choose from {', '.join(types)}.")
             text = None if value is None else _as_text(name, value)
+            text = text.lower() if text and name == "precision" else text
             try:
                 options[name] = msgspec.convert(
                     text, types[name], strict=False, dec_hook=lambda _, text: text and Path(text)
                 )
             except msgspec.ValidationError as error:
-                raise TokenrtError(f"{name.upper()} is {value!r}: {error}.") from error
+                choices = ", ".join(get_args(get_args(types[name])[0])) or "a whole number"
+                raise TokenrtError(f"{name.upper()} is {value!r}; it takes {choices}.") from error
         return cls(**options)
 
     @property

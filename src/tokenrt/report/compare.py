@@ -58,7 +58,9 @@ def compare(
     judged, labels = worst.name if worst else names[0], runners[0].model.labels
     rows = zip(bundles, names, runners, _latencies(runners), [None, *judgements], strict=True)
     report = Report(
-        worst.sentence if worst else "No verdict: give a second bundle, at fp32, to compare with.",
+        worst.sentence
+        if worst
+        else "No verdict: a drop is measured between two bundles, such as fp32 and int8.",
         worst.verdict if worst else None,
         DEFAULT_MAX_DROP if max_drop is None else max_drop,
         judged,

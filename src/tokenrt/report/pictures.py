@@ -9,7 +9,7 @@ import numpy as np
 from tokenrt.data.class_files import VOID
 from tokenrt.paint import Colour, Paint
 from tokenrt.preprocess import resize_mask
-from tokenrt.report.scoring import Seen
+from tokenrt.report.scoring import Seen, answer_of
 
 MOST_PHOTOS, MOST_MASKS = 12, 6
 DIFFERENT: Colour = (255, 0, 0)
@@ -66,8 +66,10 @@ def _photo(seen: Seen, names: Sequence[str]) -> Change:
         is_finite = np.isfinite(result.logits).all()
         answer = "{} ({:.0%})".format(*result.top(1)[0]) if is_finite else "no answer (not finite)"
         caption.append(f"{name}: {answer}")
-    if (at := int(np.argmin(seen.agreement))) or not seen.agreement[0]:
-        was, now = (("wrong", "right")[int(seen.results[x].index == seen.truth)] for x in (0, at))
+    if at := int(np.argmin(seen.agreement)):
+        was, now = (
+            ("wrong", "right")[int(answer_of(seen.results[x]) == seen.truth)] for x in (0, at)
+        )
         flip = f"Flipped in {names[at]}" + f": {was} to {now}" * (seen.truth is not None)
     return Change(seen.name, flip, [Picture(seen.thumbnail, caption)])
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenrt.data import metrics
 from tokenrt.data.images import fingerprint
+from tokenrt.errors import TokenrtError
 from tokenrt.parallel import in_parallel
 from tokenrt.preprocess import Resize, Size, preprocess, resize
 from tokenrt.report.examples import Read
@@ -33,7 +34,7 @@ class Seen:
     @property
     def expected(self) -> np.ndarray:
         """The label or mask; without one, the reference's answer."""
-        return _answer(self.results[0]) if self.truth is None else self.truth
+        return answer_of(self.results[0]) if self.truth is None else self.truth
 
 
 def look_at(items: Iterable[tuple[str, Read]], runners: Sequence[Runner]) -> Iterator[Seen]:
@@ -61,13 +62,17 @@ def _load(
 
 
 def _count(seen: Seen) -> Seen:
-    answers, classes = list(map(_answer, seen.results)), len(seen.results[0].labels)
+    answers, classes = list(map(answer_of, seen.results)), len(seen.results[0].labels)
+    if answers[0].ndim == 0 and answers[0] == metrics.NO_CLASS and len(answers) > 1:
+        raise TokenrtError(
+            f"The reference's logits are not finite on {seen.name}. Use an fp32 bundle."
+        )
     counts = np.stack([metrics.count(each, seen.expected, classes) for each in answers])
     agreement = [metrics.agreement(each, answers[0]) for each in answers]
     return replace(seen, counts=counts.astype(np.int32), agreement=agreement)
 
 
-def _answer(result: Result) -> np.ndarray:
+def answer_of(result: Result) -> np.ndarray:
     """A class map or a class. Logits that are not finite name none."""
     if result.is_mask:
         return result.output
