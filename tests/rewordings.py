@@ -106,9 +106,9 @@ class Projectors(Tokenizers):
         shares = self.wq(F.layer_norm(x, [C])) @ self.wk(t).transpose(1, 2)
         return x + shares.softmax(2) @ self.values(t)
 
-    def sized(self, x, t):
-        """The export has a Mul whose input is the batch's size."""
-        return self.projected(x, t) / (3 * x.shape[0]) * (3 * x.shape[0])
+    def with_a_scalar(self, x, t):
+        """The export has a Mul whose input has no axis but the batch."""
+        return self.projected(x, t) + (x.mean((1, 2)) * 3).sin()[:, None, None]
 
     def two_heads(self, x, t):
         q, k, v = (

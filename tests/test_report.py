@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-from collections import Counter
 
 import cv2
 import pytest
@@ -117,16 +116,16 @@ def test_fp32_runs_once_on_the_same_images(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
         sys.modules["tokenrt.report.compare"], "_latencies", lambda runners: [0.0] * 2
     )
-    data, runs, infer = write_masks(tiny, tmp_path, 40), Counter(), Model.infer
+    data, runs, infer = write_masks(tiny, tmp_path, 40), [], Model.infer
 
     def counted(model, images):
-        runs[model.manifest.precision] += len(images)
+        runs.extend([model.manifest.precision] * len(images))
         return infer(model, images)
 
     def report(**options):
         runs.clear()
         folders = [tiny("vt", each, **options).folder for each in ("fp32", "fp16")]
-        return make_report(folders, data, tmp_path / "out"), runs["fp32"], runs["fp16"]
+        return make_report(folders, data, tmp_path / "out"), runs.count("fp32"), runs.count("fp16")
 
     monkeypatch.setattr(Model, "infer", counted)
     first, *counts = report()

@@ -135,8 +135,8 @@ def test_attention_with_patches_folded_into_a_fixed_batch(tmp_path):
     assert rewritten(seeded(network), tmp_path, dynamic=False).notes == ["Matched: 1 Attention."]
 
 
-def test_arithmetic_on_sizes_is_not_taken_for_a_layer(tmp_path, build):
-    path = export(seeded(Projectors("sized")), tmp_path / "n.onnx", 18, dynamo=True)
+def test_one_number_for_each_image_is_not_taken_for_a_layer(tmp_path, build):
+    path = export(seeded(Projectors("with_a_scalar")), tmp_path / "n.onnx")
     bundle = build(None, "fp16", onnx=path, plugins="auto", target="orin")
     assert bundle.compiled.kinds == ["Projector", "Tokenizer"]
 

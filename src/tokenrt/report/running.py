@@ -13,7 +13,6 @@ from tokenrt.backends import open_backend, uses_cpu
 from tokenrt.bundle import GRAPH, Bundle
 from tokenrt.files import digest, write_whole
 from tokenrt.model import Model
-from tokenrt.parallel import in_parallel
 from tokenrt.race.records import cache_folder
 from tokenrt.trt.library import has_tensorrt
 
@@ -28,6 +27,8 @@ class Runner:
         backend = "cpu" if only_ours and manifest.precision == "fp32" else backend
         self._bundle, self._on_cpu = bundle, uses_cpu(backend)
         self.model = Model(manifest, open_backend(bundle, backend, exact_fp16=True))
+        # A CPU is fastest with one image at a time, whose activations fit its cache.
+        self.batch = 1 if self._on_cpu else manifest.batch
         self._room = _room_in(self._folder) if self._keeps_outputs else 0
 
     def run(self, images: np.ndarray) -> np.ndarray:
@@ -61,12 +62,8 @@ class Runner:
         return cache_folder() / "references"
 
     def _infer(self, images: np.ndarray) -> np.ndarray:
-        """A CPU is fastest with one image to a core, since a larger batch leaves its cache."""
-        size = 1 if self._on_cpu else self.model.manifest.batch
-        batches = [images[start : start + size] for start in range(0, len(images), size)]
-        return np.concatenate(
-            list((in_parallel if self._on_cpu else map)(self.model.infer, batches))
-        )
+        starts = range(0, len(images), self.batch)
+        return np.concatenate([self.model.infer(images[at : at + self.batch]) for at in starts])
 
 
 def _room_in(folder: Path) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from tokenrt.report.examples import Read
 from tokenrt.report.running import Runner
 from tokenrt.result import Result
 
-BATCH = 32
+BATCHES = (8, 32)  # the fewest and the most images at a time
 THUMBNAIL = 320
+
+Prepared = dict[tuple[Resize, Size], np.ndarray]  # an image, as each kind of input
 
 
 @dataclass(frozen=True)
@@ -38,23 +40,26 @@ class Seen:
 
 
 def look_at(items: Iterable[tuple[str, Read]], runners: Sequence[Runner]) -> Iterator[Seen]:
+    """Each core takes a batch through one bundle after another, so the weights stay in cache."""
     ways = [(each.model.manifest.fit, each.model.manifest.size) for each in runners]
-    loaded = in_parallel(lambda item: _load(*item, set(ways)), items)
-    while batch := list(islice(loaded, BATCH)):
-        outputs = [
-            runner.run(np.stack([prepared[way] for _, prepared in batch]))
-            for runner, way in zip(runners, ways, strict=True)
+    length = int(np.clip(max(each.batch for each in runners), *BATCHES))
+
+    def answer(batch: list[tuple[Seen, Prepared]]) -> list[Seen]:
+        results = []
+        for runner, way in zip(runners, ways, strict=True):
+            outputs = runner.run(np.stack([prepared[way] for _, prepared in batch]))
+            sizes = (seen.thumbnail.shape[:2] for seen, _ in batch)
+            results.append(list(map(runner.model.result, outputs, sizes)))
+        return [
+            _count(replace(seen, results=own))
+            for (seen, _), *own in zip(batch, *results, strict=True)
         ]
-        answered = []
-        for at, (seen, _) in enumerate(batch):
-            size, pairs = seen.thumbnail.shape[:2], zip(runners, outputs, strict=True)
-            answered.append(replace(seen, results=[x.model.result(y[at], size) for x, y in pairs]))
-        yield from in_parallel(_count, answered)
+
+    loaded = in_parallel(lambda item: _load(*item, set(ways)), items)
+    return chain.from_iterable(in_parallel(answer, iter(lambda: list(islice(loaded, length)), [])))
 
 
-def _load(
-    name: str, read: Read, ways: set[tuple[Resize, Size]]
-) -> tuple[Seen, dict[tuple[Resize, Size], np.ndarray]]:
+def _load(name: str, read: Read, ways: set[tuple[Resize, Size]]) -> tuple[Seen, Prepared]:
     image, truth = read()
     height, width = (max(1, side * THUMBNAIL // max(image.shape[:2])) for side in image.shape[:2])
     seen = Seen(name, fingerprint(image), resize(image, (height, width)), truth)
