@@ -143,6 +143,6 @@ def _whole_bundle(folder: Path) -> Bundle | None:
 def _target_sms(target: str | None) -> list[int]:
     sms = set(parse_targets(target))
     if not target and gpu_present():
-        with suppress(TokenrtError):  # building the plan reports it
+        with suppress(TokenrtError):  # building the engine reports it
             sms |= {find_gpu().sm} & set(ARCHITECTURES)
     return sorted(sms)

@@ -61,7 +61,10 @@ def new_calibration(
     """Edited choices are kept if only tokenrt has changed, as in an upgrade."""
     new = replace(measuring.result, weights=request.source.weights.digest, inputs=measuring.key)
     if previous and previous.verdict == EDITED and previous.inputs.startswith(measuring.inputs_key):
-        return replace(new, choices=new.choices | previous.choices, custom=True, verdict=EDITED)
+        choices, keep_fp32 = new.choices | previous.choices, {*new.keep_fp32, *previous.keep_fp32}
+        return replace(
+            new, choices=choices, keep_fp32=sorted(keep_fp32), custom=True, verdict=EDITED
+        )
     return new
 
 

@@ -1,6 +1,7 @@
 """A frame is what a player or a viewer shows, and damage is counted."""
 
 import itertools
+import json
 import struct
 import threading
 from fractions import Fraction
@@ -215,7 +216,10 @@ def test_resize_keeps_the_whole_frame_when_asked(tiny, cli, common):
     assert not edges[None].any() and edges["stretch"].all()
     assert np.flatnonzero(edges["letterbox"]).tolist() == list(range(14, 34))
     assert preprocess(frame[:1], "letterbox", (48, 80)).shape == (48, 80, 3)
-    ranges = {tiny("ceit", "int8", resize=how).manifest.inputs["calibration"] for how in edges}
+    ranges = {
+        str(json.loads(tiny("ceit", "int8", resize=how).read("precision.json"))["ranges"])
+        for how in edges
+    }
     assert len(ranges) == 3
     flags = ["--plugins=off", "--backend=cpu"]
     assert "RESIZE=crop" in cli("engine", "--onnx", common / "ceit.onnx", *flags)

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from tokenrt.graphs.groups import Definition, Group
 from tokenrt.graphs.nodes import add_node, affine, integers, is_constant, lengths, producer, source
 from tokenrt.plugins.matching import Match, NearMissError, next_node, scaled_source, softmax_length
-from tokenrt.plugins.matching.linear import as_pointwise
+from tokenrt.plugins.matching.linear import Linear, as_pointwise
 from tokenrt.plugins.matching.maps import (
     check_sizes,
     find_map,
@@ -21,19 +21,17 @@ from tokenrt.plugins.matching.maps import (
 )
 from tokenrt.plugins.projector import KIND
 
+Gain = tuple[np.ndarray, np.ndarray]  # a factor and a shift for each channel
+
 
 def match(node: gs.Node) -> Match | None:
     if not (weighted := weighted_by(node)):
         return None
     (mix, shares, values), (logits, scale) = weighted, scaled_source(node.inputs[0])
-    last = as_pointwise(next_node(mix.outputs[0]))
-    mixed, gains = last.output if last else mix.outputs[0], list[tuple[np.ndarray, np.ndarray]]()
-    while (add := next_node(mixed)) and add.op != "BatchNormalization" and (step := affine(add)):
-        mixed, gains = add.outputs[0], [*gains, step[1:]]
-    product = producer(logits, "MatMul")
-    if not product or not add or add.op != "Add" or any(map(is_constant, add.inputs)):
+    product, after = producer(logits, "MatMul"), _after_the_mix(mix)
+    if not product or not after:
         return None
-    x = next(each for each in add.inputs if source(each) is not mixed)
+    x, output, last, gains = after
     sides, root, tokens = operands(product), source(x), shares.summed
     if any(one is other for one, _ in sides[0].origins for other, _ in sides[1].origins):
         return None  # the tokens' own transformer
@@ -46,11 +44,8 @@ def match(node: gs.Node) -> Match | None:
     if tokens >= shares.kept and (not found or tokens > 64):
         return None  # it pools a map, as a tokenizer does
     if not found:
-        if any(
-            producer(origin, "LayerNormalization") and origin.inputs[0].inputs[0] is x
-            for side in sides
-            for origin, _ in side.origins
-        ):
+        norms = (producer(y, "LayerNormalization") for side in sides for y, _ in side.origins)
+        if any(norm and norm.inputs[0] is x for norm in norms):
             return None  # a transformer's attention, with fewer keys than queries
         raise NearMissError(
             "it is added to another map than its queries are made from",
@@ -100,4 +95,16 @@ def match(node: gs.Node) -> Match | None:
             y = add_node(graph, "Reshape", f"{name}.grid", [y, integers(0, *flat)])
         return Group(KIND, {}, inputs), y
 
-    return Match([root, keys.tensor, values.tensor], add.outputs[0], define)
+    return Match([root, keys.tensor, values.tensor], output, define)
+
+
+def _after_the_mix(mix: gs.Node) -> tuple[gs.Tensor, gs.Tensor, Linear | None, list[Gain]] | None:
+    """The map that the mix is added to, their sum, and the layer and gains on the way there."""
+    last, gains = as_pointwise(next_node(mix.outputs[0])), list[Gain]()
+    mixed = last.output if last else mix.outputs[0]
+    while (add := next_node(mixed)) and add.op != "BatchNormalization" and (step := affine(add)):
+        mixed, gains = add.outputs[0], [*gains, step[1:]]
+    if not add or add.op != "Add" or any(map(is_constant, add.inputs)):
+        return None
+    x = next(each for each in add.inputs if source(each) is not mixed)
+    return x, add.outputs[0], last, gains
