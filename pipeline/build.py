@@ -73,11 +73,9 @@ def make_bundle(request: Request) -> Bundle:
             copy = f"precision.{digest(content)[:8]}.json"
             files[copy] = content
             say(f"The earlier precision file is replaced, and kept as {folder / copy}.")
-        is_same = old and (old.manifest.files[GRAPH], old.manifest.batch) == (
-            manifest.files[GRAPH],
-            manifest.batch,
-        )
-        publish(folder, files, keep_engines=bool(is_same))
+        same_graph = old and old.manifest.files[GRAPH] == manifest.files[GRAPH]
+        same_batch = old and old.manifest.batch == manifest.batch
+        publish(folder, files, keep_engines=bool(same_graph and same_batch))
         return open_bundle(folder)
 
 

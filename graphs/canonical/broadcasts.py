@@ -13,9 +13,8 @@ def broadcast_in_place_of_repeat(graph: gs.Graph, node: gs.Node) -> bool:
         repeat = producer(tensor, "Expand", "Tile")
         if repeat is None or not is_constant(repeat.inputs[0]) or is_constant(other):
             continue
-        if producer(
-            source(other), "Softmax"
-        ):  # learned tokens, which fused ops take for each image
+        # What a softmax mixes are learned tokens, which fused ops take for each image.
+        if producer(source(other), "Softmax"):
             continue
         values = repeat.inputs[0].values
         if (

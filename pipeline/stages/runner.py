@@ -1,7 +1,7 @@
 """Runs a stage only when what it was last run on has changed.
 
 A stage is a plain function and its arguments. Its key is a hash of those arguments and of
-tokenrt's code, so nothing that the function reads can be left out of it.
+tokenrt's code, so a file that the function reads must be one of its arguments.
 """
 
 from collections.abc import Callable

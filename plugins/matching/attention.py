@@ -6,7 +6,7 @@ import onnx_graphsurgeon as gs
 
 from tokenrt.graphs.groups import Definition
 from tokenrt.graphs.nodes import LAYOUT_OPS, integers, producer, source
-from tokenrt.plugins.matching import PICKS, NearMissError, expect, next_node, scaled_source
+from tokenrt.plugins.matching import PICKS, NearMissError, next_node, scaled_source
 from tokenrt.plugins.matching.linear import Linear, expect_linear, linear_before, measure_linear
 
 HEAD_WIDTHS = (16, 32, 64)
@@ -19,6 +19,7 @@ class Heads:
 
     softmax: gs.Node
     scale: float
+    mixed: gs.Tensor  # the shares times the values
     tensors: list[gs.Tensor]  # as the two products read them
     layers: list[Linear]
     inputs: list[gs.Tensor]  # of those layers
@@ -29,8 +30,7 @@ class Heads:
 
     @property
     def project(self) -> Linear:
-        mixing = expect(next_node(self.softmax.outputs[0]), "MatMul", "what follows its softmax")
-        return expect_linear(next_node(mixing.outputs[0]), "what follows its heads")
+        return expect_linear(next_node(self.mixed), "what follows its heads")
 
     def projections(self, asking: gs.Tensor, answering: gs.Tensor) -> list[Linear]:
         """The three layers, each from the whole width to all heads, with the scale folded in."""
@@ -79,4 +79,5 @@ def heads_at(node: gs.Node) -> Heads | None:
     ]
     if len(found) < 3 or len({id(source(x, LAYOUT_OPS | PICKS)) for _, x in found}) > 1:
         return None
-    return Heads(node, scale, tensors, [layer for layer, _ in found], [x for _, x in found])
+    layers, inputs = [layer for layer, _ in found], [x for _, x in found]
+    return Heads(node, scale, mixing.outputs[0], tensors, layers, inputs)

@@ -19,6 +19,7 @@ from tokenrt.graphs.nodes import (
 )
 from tokenrt.graphs.protos import to_model
 from tokenrt.plugins.matching import NearMissError, next_node
+from tokenrt.plugins.planning import tiles
 
 HUGE = 2.0**60  # times a weight, it leaves no trace of a bias
 
@@ -76,12 +77,15 @@ def as_linear(node: gs.Node | None) -> Linear | None:
 
 def as_pointwise(node: gs.Node | None) -> Linear | None:
     """A layer that treats each position alone. A grouped one gets zeros between its groups."""
-    if node is None or not (linear := as_linear(node)) or node.op != "Conv":
-        return node and linear
+    linear = as_linear(node)
+    if node is None or linear is None or node.op != "Conv":
+        return linear
     spread = {*node.inputs[1].shape[2:], *node.attrs.get("strides", ())}
     if spread != {1} or any(node.attrs.get("pads", ())):
         return None
-    groups, (inputs, outputs) = node.attrs.get("group", 1), linear.weight.shape
+    if (groups := node.attrs.get("group", 1)) == 1:
+        return linear
+    inputs, outputs = linear.weight.shape
     blocks = np.kron(np.eye(groups, dtype=np.float32), np.ones((inputs, outputs // groups), bool))
     return replace(linear, weight=np.tile(linear.weight, (groups, 1)) * blocks)
 
@@ -113,7 +117,7 @@ def measure_linear(name: str, x: gs.Tensor, y: gs.Tensor, to_rows: tuple[int, ..
     nodes, shape = nodes_between([x], y), lengths(x)
     tokens, width = shape[0] * shape[1], shape[2]
     session = open_session(to_model(nodes, [x], [gs.Variable(y.name)]), optimise=False)
-    units = np.eye(-(-(1 + width) // tokens) * tokens, width, -1, np.float32) * np.float32(HUGE)
+    units = np.eye(tiles(1 + width, tokens) * tokens, width, -1, np.float32) * np.float32(HUGE)
     runs = [session.run(None, {x.name: each})[0] for each in units.reshape(-1, *shape)]
     rows = np.concatenate(runs).transpose(to_rows).reshape(len(units), -1)
     return Linear(name, (rows[1 : 1 + width] - rows[0]) / np.float32(HUGE), rows[0], y)

@@ -11,6 +11,7 @@ from tokenrt.plugins.matching import NearMissError, next_node, require_multiple
 from tokenrt.plugins.matching.linear import Linear, linear_before
 
 MOST_TOKENS = 16
+SURELY_POSITIONS = 64  # a side that is longer than this, and than the other, is a map
 
 
 @dataclass(frozen=True)

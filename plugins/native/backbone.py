@@ -119,9 +119,8 @@ def quantise(graph: TypedGraph, node: NodeProto) -> Wired | None:
     if node.op_type not in ("Mul", "QuantizeLinear") or graph.constant(node.input[0]) is not None:
         return None
     walk = Walk(graph, node.input[0], [], only=node)
-    if not walk.port().shape or not all(
-        walk.port().shape
-    ):  # no channels, or its batch is not first
+    shape = walk.port().shape
+    if not shape or not all(shape):  # it has no channels, or its batch is not first
         return None
     to_int8 = walk.quantiser(with_shift=True)
     if to_int8 is None or to_int8.shape[1] % 32:

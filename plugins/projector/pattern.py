@@ -11,6 +11,7 @@ from tokenrt.graphs.nodes import add_node, affine, integers, is_constant, length
 from tokenrt.plugins.matching import Match, NearMissError, next_node, scaled_source, softmax_length
 from tokenrt.plugins.matching.linear import Linear, as_pointwise
 from tokenrt.plugins.matching.maps import (
+    SURELY_POSITIONS,
     check_sizes,
     find_map,
     flatten,
@@ -41,7 +42,7 @@ def match(node: gs.Node) -> Match | None:
         for origin, layer in queries.origins
         if origin is root
     ]
-    if tokens >= shares.kept and (not found or tokens > 64):
+    if tokens >= shares.kept and (not found or tokens > SURELY_POSITIONS):
         return None  # it pools a map, as a tokenizer does
     if not found:
         norms = (producer(y, "LayerNormalization") for side in sides for y, _ in side.origins)

@@ -14,6 +14,7 @@ from tokenrt.graphs.nodes import add_node, integers, is_constant, lengths, produ
 from tokenrt.plugins.matching import Match, NearMissError, scaled_source, softmax_length
 from tokenrt.plugins.matching.linear import Linear, linear_before
 from tokenrt.plugins.matching.maps import (
+    SURELY_POSITIONS,
     Operand,
     check_sizes,
     find_map,
@@ -42,7 +43,7 @@ def match(node: gs.Node) -> Match | None:
     pool, shares, pooled = weighted
     positions, tokens, candidates = shares.summed, shares.kept, _ways_to_logits(node.inputs[0])
     found = [(way, layer) for x, layer in pooled.origins for way in candidates if way.root is x]
-    if tokens >= positions and (not found or found[0][1] or tokens > 64):
+    if tokens >= positions and (not found or found[0][1] or tokens > SURELY_POSITIONS):
         return None  # it spreads tokens over a map, as a projector does
     if not found:
         if any(not way.tokens for way in candidates):

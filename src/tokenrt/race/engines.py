@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -25,7 +24,7 @@ from tokenrt.race.records import (
     is_writable,
 )
 from tokenrt.race.trial import probe_engine
-from tokenrt.trt.library import open_library
+from tokenrt.trt.library import open_library, rtx_name
 
 
 def ensure_engine(
@@ -108,7 +107,7 @@ def _receipt(record: EngineRecord, gpu: Gpu) -> Path:
 
 def _library_name(bundle: Bundle, backend: str, gpu: Gpu | None) -> str:
     if not gpu:
-        return f"TensorRT-RTX {version('tensorrt-rtx')}"
+        return rtx_name()
     if backend != "cuda":
         return open_library(backend).name
     if obstacle := whole_plan_obstacle(bundle, gpu.sm):

@@ -2,19 +2,18 @@
 
 import os
 from functools import partial
-from importlib.metadata import version
 
 from tokenrt.bundle import GRAPH, Bundle
 from tokenrt.children import in_child
 from tokenrt.errors import VERBOSE
 from tokenrt.files import digest, write_whole
 from tokenrt.race.records import cache_folder
-from tokenrt.trt.library import open_library
+from tokenrt.trt.library import open_library, rtx_name
 
 
 def check_parses(bundle: Bundle) -> str:
     """By TensorRT-RTX, the one TensorRT that starts without a GPU. Returns its name."""
-    name, manifest = f"TensorRT-RTX {version('tensorrt-rtx')}", bundle.manifest
+    name, manifest = rtx_name(), bundle.manifest
     receipt = cache_folder() / "parsed" / digest(name, manifest.files[GRAPH], manifest.batch)
     if not receipt.exists() or os.environ.get(VERBOSE):
         in_child(partial(_parse, bundle))

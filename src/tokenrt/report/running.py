@@ -27,7 +27,7 @@ class Runner:
         backend = "cpu" if only_ours and manifest.precision == "fp32" else backend
         self._bundle, self._on_cpu = bundle, uses_cpu(backend)
         self.model = Model(manifest, open_backend(bundle, backend, exact_fp16=True))
-        # A CPU is fastest with one image at a time, whose activations fit its cache.
+        # On the CPU, larger batches take longer for each image.
         self.batch = 1 if self._on_cpu else manifest.batch
         self._room = _room_in(self._folder) if self._keeps_outputs else 0
 

@@ -40,7 +40,7 @@ class Seen:
 
 
 def look_at(items: Iterable[tuple[str, Read]], runners: Sequence[Runner]) -> Iterator[Seen]:
-    """Each core takes a batch through one bundle after another, so the weights stay in cache."""
+    """Each core takes a batch through one bundle after another."""
     ways = [(each.model.manifest.fit, each.model.manifest.size) for each in runners]
     length = int(np.clip(max(each.batch for each in runners), *BATCHES))
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -56,6 +57,11 @@ def open_library(backend: str) -> Library:
             "On a Jetson that means JetPack 6.1 or later."
         )
     return Library(backend, trt)
+
+
+def rtx_name() -> str:
+    """As `Library` names it, without loading it into this process."""
+    return f"TensorRT-RTX {version('tensorrt-rtx')}"
 
 
 def has_tensorrt() -> bool:
