@@ -1,0 +1,1 @@
+"""Tools for developers. They run from the checkout's root, and are not in the wheel."""
