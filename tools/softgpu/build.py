@@ -38,6 +38,8 @@ DRIVER_FLAGS = (
 )
 SHOWN_LOG_LINES = 30
 
+Builder = Callable[[Path, Path], None]  # takes the headers' folder, and the folder to fill
+
 
 @dataclass(frozen=True)
 class Built:
@@ -53,7 +55,7 @@ def build() -> Built:
     """Each folder is named after all that it depends on, so one that exists is up to date."""
     cache = cache_folder()
     driver = cache / f"driver-{_digest(_driver_inputs())}"
-    builders = {driver: _build_driver}
+    builders: dict[Path, Builder] = {driver: _build_driver}
     pycuda = None
     if not _has_own_pycuda():
         pins = _digest([PYCUDA, *PYCUDA_NEEDS, *HEADER_WHEELS])
@@ -64,7 +66,7 @@ def build() -> Built:
     return Built(driver, pycuda)
 
 
-def _build_missing(cache: Path, builders: dict[Path, Callable[[Path, Path], None]]) -> None:
+def _build_missing(cache: Path, builders: dict[Path, Builder]) -> None:
     if not shutil.which("g++"):
         raise TokenrtError("The software GPU needs g++ 12 or later, and there is none on PATH.")
     try:
@@ -80,7 +82,7 @@ def _build_missing(cache: Path, builders: dict[Path, Callable[[Path, Path], None
                 job.result()
     except OSError as error:
         raise TokenrtError(
-            f"Cannot build the software GPU in {cache}: {error}. SOFTGPU_CACHE names another folder."
+            f"Cannot build the software GPU: {error}. SOFTGPU_CACHE can name another folder for it."
         ) from error
 
 

@@ -105,7 +105,7 @@ def read_profile(path: Path | str) -> list[Counts]:
 def microseconds(counts: Counts, timing: Timing, parameters: Parameters | None = None) -> float:
     parameters = parameters or fitted()
     busy = _busy_cycles(counts, timing, parameters)
-    work = np.linalg.norm(list(busy.values()), parameters.pipes)
+    work = float(np.linalg.norm(list(busy.values()), parameters.pipes))
     running = np.linalg.norm([work, _latency_cycles(counts, timing, parameters)], parameters.mix)
     # A start is taken to last as many cycles on any GPU as it does on the H100.
     start = (parameters.overlapped if counts.overlapped else parameters.launch) * H100.megahertz

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <map>
@@ -29,7 +30,8 @@ class Allocations {
                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     require(memory != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY, "the host has no more memory");
     memset(memory, POISON, bytes);
-    next_address_ += (bytes / GAP + 2) * GAP;
+    u64 page = getpagesize();
+    next_address_ += (bytes / page + 2) * page;  // leaves a gap, for an overrun to fall into
     u64 start = u64(memory);
     by_start_[start] = {start, bytes, pinned};
     bytes_in_use_ += bytes;
@@ -64,7 +66,6 @@ class Allocations {
 
  private:
   static constexpr u64 FIRST_ADDRESS = 0x2000'0000'0000;  // far from all that Linux maps itself
-  static constexpr u64 GAP = 64 * 1024;  // at least this much lies between two allocations
   static constexpr int POISON = 0xCD;
 
   std::map<u64, Allocation> by_start_;
