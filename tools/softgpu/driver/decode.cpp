@@ -9,6 +9,7 @@ namespace {
 using Opcodes = std::set<std::string>;
 const Opcodes MEMORY_OPCODES = {"ld", "st", "cp", "ldmatrix", "stmatrix"};
 const Opcodes TENSOR_OPCODES = {"mma", "wgmma", "tcgen05"};
+const Opcodes BIT_OPCODES = {"shl", "shr", "shf", "bfe", "bfi", "prmt", "lop3"};
 const Opcodes CONTROL_OPCODES = {"bar",   "barrier",        "bra",      "elect",
                                  "fence", "griddepcontrol", "mbarrier", "ret"};
 
@@ -52,6 +53,9 @@ Execute decode_arithmetic(Statement& statement) {
   }
   if (opcode == "mov" || opcode == "selp") {
     return decode_move(statement);
+  }
+  if (BIT_OPCODES.contains(opcode)) {
+    return decode_bits(statement);
   }
   if (opcode == "setp") {
     return decode_comparison(statement);

@@ -20,5 +20,6 @@ Execute decode_conversion(Statement& statement);
 Execute decode_exchange(Statement& statement);
 Execute decode_move(Statement& statement);
 Execute decode_comparison(Statement& statement);
+Execute decode_bits(Statement& statement);
 Execute decode_float(Statement& statement);
 Execute decode_integer(Statement& statement);

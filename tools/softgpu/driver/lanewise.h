@@ -7,6 +7,13 @@
 
 #include "warp.h"
 
+// Arithmetic that may overflow is done in this type, in which C++ lets it wrap.
+template <class Value>
+using Wrapping = BitsOf<Value>;
+
+template <class Value>
+constexpr u32 BITS = 8 * sizeof(Value);
+
 // A value narrower than 32 bits is cut as it is read, so a register's upper bits do not matter.
 template <class Value>
 Value from_bits(BitsOf<Value> bits) {

@@ -71,8 +71,7 @@ void run_all_streams() {
   run_streams([](const Stream&) { return true; });
 }
 
-// The default stream's work runs at once, which puts it ahead of all that blocking streams get
-// later.
+// The default stream's work runs at once, so it is ahead of the blocking streams' later work.
 void enqueue(const std::shared_ptr<Stream>& stream, Work work) {
   require_no_earlier_fault();
   if (stream == default_stream) {
