@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 COMMANDS := engine export rewrite calibrate build report video data train bench gpu-check doctor package
 OPTIONS := MODEL PRECISION WEIGHTS ONNX CALIB SIZE BATCH TARGET PLUGINS POLICY LABELS TASK MEAN STD \
 	OUT DATA MAX_DROP BACKEND EPOCHS SOURCE RESULTS MASKS SERVE FRAMES RESOLUTION ONLY TRITON RESIZE \
-	MIN_CONFIDENCE SHOW OPACITY COLOURS RETRY SEGMENT KEEP LR MIRROR
+	MIN_CONFIDENCE SHOW OPACITY COLOURS RETRY SEGMENT KEEP LR MIRROR BOARD
 # make keeps only the last of a name that repeats, so further sources are SOURCE2 to SOURCE32.
 SOURCES := $(addprefix SOURCE,$(shell seq 2 32))
 SWITCHES := WINDOW VERBOSE
@@ -34,13 +34,17 @@ FLAGS = $(foreach name,$(filter-out BUNDLE,$(GIVEN)),$(call flag,$(name))) \
 	$(foreach name,$(filter $(SWITCHES),$(TYPED)),$(if $(filter-out 0 no off,$(value $(name))),$(call option,$(name)))) \
 	$(if $(filter BUNDLE,$(GIVEN)),-- "$$TOKENRT_BUNDLE")
 
-.PHONY: help $(COMMANDS) wheel test test-all lint
+.PHONY: help $(COMMANDS) simulate wheel test test-all lint
 
 help: $(VENV)/.ready
 	@$(BIN)/tokenrt --help
 
 $(COMMANDS): $(VENV)/.ready
 	@$(BIN)/tokenrt $@ $(FLAGS)
+
+# The software GPU is a tool of the checkout, and so is no command of `tokenrt`.
+simulate: $(VENV)/.ready
+	@$(BIN)/python -m tools.softgpu.simulate $(FLAGS)
 
 # For a device, which runs bundles and so has no use for the demo weights.
 wheel: $(VENV)/.ready
@@ -49,14 +53,17 @@ wheel: $(VENV)/.ready
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist "$$source"
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not gpu"
+	$(BIN)/python -m tools.gpu_tests -n 2 -m "not slow"
 
 test-all: $(VENV)/.ready
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not gpu"
+	$(BIN)/python -m tools.gpu_tests -n 2
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror tools/softgpu/driver/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -8,10 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tokenrt.errors import TokenrtError
 from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.models.ceit import Attention
 from tokenrt.pipeline.models.network import new_network
 from tokenrt.preprocess import Size
+
+
+def peer_device() -> str:
+    if not torch.cuda.is_available():
+        raise TokenrtError(f"PyTorch {torch.__version__} cannot use the GPU. Install a CUDA build.")
+    return "cuda"
 
 
 def peer_module(name: str, classes: int) -> nn.Module:

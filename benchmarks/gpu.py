@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenrt.benchmarks.compiled_peer import captured, compiled, peer_module
+from tokenrt.benchmarks.compiled_peer import captured, compiled, peer_device, peer_module
 from tokenrt.benchmarks.few_multiprocessors import confined_stream, orin_chain
 from tokenrt.benchmarks.peers import WORK, our_bundle
 from tokenrt.bundle import PROBE, Bundle
@@ -21,10 +21,12 @@ from tokenrt.gpu import Gpu, find_gpu, gpu_present
 from tokenrt.kernels.loading import load_kernels, read_constants
 from tokenrt.kernels.plan import Choice
 from tokenrt.kernels.resident import Chain
-from tokenrt.plugins.torch_ops import open_gpu
 from tokenrt.probe import IMAGE_SLACK, Probe
 from tokenrt.race.engines import ensure_engine
-from tokenrt.race.tuning import fastest_choices
+from tokenrt.race.judges import WholeJudge
+from tokenrt.race.tuner import Limits, Tuner
+from tokenrt.race.tuning import HANG_SECONDS, TUNING_SECONDS
+from tokenrt.resources import Resources
 from tokenrt.streams import cuda_context, microseconds
 from tokenrt.tables import NOT_MEASURED, Table
 
@@ -75,15 +77,14 @@ def model_rows(name: str, batch: int, confined: bool, gpu: Gpu, work: Path) -> l
     bundles = {
         each: our_bundle(name, each, batch, "auto", f"sm{gpu.sm}", work) for each in PRECISIONS
     }
-    manifest, device = bundles["int8"].manifest, open_gpu().torch_name
+    manifest, device = bundles["int8"].manifest, peer_device()
     module: Any = peer_module(name, len(manifest.labels))
     module.to(device, torch.float16, memory_format=torch.channels_last)
     normalised = torch.randn(batch, 3, *manifest.size).to(
         device, torch.float16, memory_format=torch.channels_last
     )
-    with cuda_context() as pycuda, ExitStack() as graphs:
-        own = pycuda.Stream()
-        stream = confined_stream() if confined else own.handle
+    with cuda_context(), closing(Resources()) as resources, ExitStack() as graphs:
+        stream = confined_stream() if confined else resources.stream()
         chains = {each: _tuned(bundles[each], gpu, confined, stream) for each in PRECISIONS}
         replays = {"peer": captured(partial(compiled(module), normalised), stream)}
         for each, (chain, choices) in chains.items():
@@ -108,7 +109,9 @@ def _tuned(bundle: Bundle, gpu: Gpu, confined: bool, stream: int) -> tuple[Chain
     images = probe.images[:1].repeat(bundle.manifest.batch, 0)
     if confined:
         chain = orin_chain(bundle, gpu.sm, images, stream)
-        choices = fastest_choices(chain, 2 * probe.tolerance)
+        choices = Tuner(
+            chain, WholeJudge(probe, whole), Limits(TUNING_SECONDS, HANG_SECONDS)
+        ).tune()
     else:
         choices = ensure_engine(bundle, "cuda", gpu).record.chosen.choices[whole.plan]
         launcher, constants = load_kernels(bundle, gpu.sm), read_constants(bundle)[whole]

@@ -39,6 +39,9 @@ class FixedAnswer:
         time.sleep(self.seconds)
         return {"mask": self.mask.repeat(len(images), 0)}
 
+    def close(self) -> None:
+        """It holds nothing."""
+
 
 def moving_scene(size: tuple[int, int], count: int, rate: float | None = None) -> Source:
     """A pan across a made-up picture; live if it has a rate."""

@@ -1,11 +1,10 @@
 """`make gpu-check`: whole bundles on this GPU, on each backend that is there, then every kernel."""
 
 import tempfile
+from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-
-import numpy as np
 
 from tokenrt.backends.tensorrt import TensorRtBackend
 from tokenrt.bundle import Bundle
@@ -18,7 +17,7 @@ from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.request import resolve
 from tokenrt.race.engines import ensure_engine
 from tokenrt.race.trial import open_candidate
-from tokenrt.staging.choice import open_uploader
+from tokenrt.staging.frames import ALLOWED_LEVELS, open_frames
 
 
 def main(options: BuildOptions) -> None:
@@ -61,9 +60,10 @@ def _check_engine(bundle: Bundle, gpu: Gpu, backend: str, plugins: str | None) -
     except TokenrtError as error:
         print(f"FAIL {title}, on {backend}: {error}", flush=True)
         return False
-    if uploader := open_uploader(bundle, running):
-        noise = np.random.default_rng(0).integers(0, 256, (1081, 1923, 4), np.uint8)
-        if (levels := max(map(uploader.levels_off, (noise, noise[:77, :201, :3])))) > 1:
+    if frames := open_frames(bundle, running):
+        with closing(frames):
+            levels = max(map(frames.levels_off, ((1081, 1923, 4), (77, 201, 3))))
+        if levels > ALLOWED_LEVELS:
             print(f"FAIL {title}: its resize or tint is {levels} grey levels off", flush=True)
             return False
     if isinstance(running, TensorRtBackend):

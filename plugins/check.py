@@ -1,4 +1,4 @@
-"""Every kernel and tactic, against float64. As a program it needs a GPU, PyTorch and Triton."""
+"""Every kernel and tactic, against float64. As a program it needs a GPU."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ def case_checks(
     device: Device, cases: Sequence[Case], repeats: int = REPEATS, batches: Sequence[int] = BATCHES
 ) -> dict[str, Callable[[], str | None]]:
     """For each run's title, a function that says what is wrong with it."""
-    plans = Plans([device.sm], None)
+    plans = Plans(device.sms, None)
     joins = [plan_alone(plans, case.node) for case in cases]
     launcher = device.load(plans.kernels.values())
 
@@ -59,13 +59,13 @@ def case_checks(
 
 
 def run_twins(device: Device) -> tuple[Tensor, Tensor]:
-    """Every finite FP16 value, and the (6, values) that `twin_kernels` makes of them."""
+    """Every finite FP16 value, and the (10, values) that `twin_kernels` makes of them."""
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).nan_to_num(0)
     generator, count = torch.Generator().manual_seed(0), len(x)
     gains = 100 * torch.rand(count, generator=generator)
     shifts = torch.randint(1536 - 512, 1536 + 513, (count,), generator=generator)
     values = torch.stack([x, gains.half(), shifts.half()])[None].to(device.torch_name)
-    plans, ports = Plans([device.sm], None), (Port((3, count)), Port((6, count)))
+    plans, ports = Plans(device.sms, None), (Port((3, count)), Port((10, count)))
     ends = {"values": View.whole("input", ports[0]), "out": View.whole("output", ports[1])}
     twins = call("twin_kernels:run_twins", (count // 1024, 1), ends, COUNT=count, BLOCK=1024)
     planner = Planner(plans.pool, [Step(1, [Tactic([twins])])])
@@ -76,7 +76,9 @@ def run_twins(device: Device) -> tuple[Tensor, Tensor]:
 
 
 def twins_miss(x: Tensor, results: Tensor) -> str | None:
-    gelu, plain_gelu, steps, plain_steps, sums, plain_sums = results
+    gelu, plain_gelu, steps, plain_steps, sums, plain_sums = results[:6]
+    if not results[6::2].equal(results[7::2]):
+        return "the two conversions differ"
     if not ((gelu - plain_gelu).abs() <= TANH_ERROR * x.abs() + 1e-7).all():
         return "the two GELUs differ"
     # The twin rounds twice, to FP32 and to FP16, which may move a near tie.

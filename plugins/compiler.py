@@ -8,15 +8,19 @@ import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import cache, partial
-from importlib.metadata import distribution
+from importlib.metadata import distribution, version
 from pathlib import Path
+from typing import Any
 
 from tokenrt.children import ChildError, in_child
 from tokenrt.errors import TokenrtError
+from tokenrt.files import digest
 from tokenrt.kernels.plan import Cubin
-from tokenrt.kernels.targets import ARCHITECTURES
+from tokenrt.kernels.targets import ARCHITECTURES, THOR
 from tokenrt.parallel import cores, in_parallel
 from tokenrt.plugins.planning import Kernel, tiles
+
+Batch = tuple[Kernel, list[int]]  # the SMs that one run of Triton serves
 
 TRITON_TYPES = {
     "*float32": "*fp32",
@@ -29,6 +33,7 @@ TRITON_TYPES = {
 TENSOR_MEMORY_COLUMNS = 512
 MOST_REGISTERS = 255
 MOST_JOBS = 32  # in one process
+SAME_PTX = (80, 86, 87, 89)  # Triton runs once for these, and ptxas for each
 ENVIRONMENT = {
     "TRITON_INTERPRET": "0",
     "TRITON_DEFAULT_FP_FUSION": "1",
@@ -44,7 +49,11 @@ def compile_kernels(
     One that needs more memory than its SM has is left out. With `assembled_for`, each keeps its
     own SM's instructions but runs on that later GPU.
     """
-    listed, size = list(jobs), min(MOST_JOBS, tiles(len(jobs), cores()))
+    batches: dict[tuple[str, int], Batch] = {}
+    for kernel, sm in jobs:
+        family = SAME_PTX[0] if sm in SAME_PTX else sm
+        batches.setdefault((kernel.name, family), (kernel, []))[1].append(sm)
+    listed, size = list(batches.values()), min(MOST_JOBS, tiles(len(batches), cores()))
     calls = [
         partial(_compile_all, listed[start : start + size], assembled_for)
         for start in range(0, len(listed), max(size, 1))
@@ -89,20 +98,73 @@ def _tool(name: str) -> Path:
     return Path(str(distribution("triton").locate_file(f"triton/backends/nvidia/bin/{name}")))
 
 
+def assemble(ptx: str, sm: int) -> bytes:
+    """PTX that may have been made for another SM, as a cubin for this one.
+
+    Both are kept in Triton's cache, side by side, as its own results are.
+    """
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler.compiler import make_backend
+    from triton.runtime.cache import get_cache_manager
+
+    ptx = re.sub(r"\.target sm_\d+(a?)", rf".target sm_{sm}\1", ptx, count=1)
+    if sm == THOR:  # which PTX knows from version 9.0
+        ptx = re.sub(r"\.version 8\.\d", ".version 9.0", ptx, count=1)
+    cache = get_cache_manager(digest(ptx, version("triton")))
+    if cached := cache.get_file("assembled.cubin"):
+        return Path(cached).read_bytes()
+    os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = str(_ptxas(sm))
+    backend = make_backend(GPUTarget("cuda", sm, 32))
+    image = bytes(
+        backend.make_cubin(ptx, {}, backend.parse_options({"enable_fp_fusion": True}), sm)
+    )
+    cache.put(ptx, "assembled.ptx", binary=False)
+    cache.put(image, "assembled.cubin")
+    return image
+
+
 def _compile_all(
-    jobs: list[tuple[Kernel, int]], assembled_for: int | None
+    batches: list[Batch], assembled_for: int | None
 ) -> list[tuple[Cubin, bytes] | None]:
     from triton._C.libtriton import passes
 
     # In Triton 3.9 this pass carries operands round a loop one byte to a register, which on SM 80
     # to 89 costs an INT8 product five shuffles for each of its tensor-core instructions.
-    passes.ttgpuir.add_prefetch = lambda *_: None
-    return [_compile(kernel, sm, assembled_for) for kernel, sm in jobs]
+    passes.ttgpuir.add_prefetch = _no_pass
+    # This one saves registers by reading a loop's constant operands from shared memory each time.
+    reorder, results = passes.ttgpuir.add_reorder_instructions, []
+    for kernel, sms in batches:
+        passes.ttgpuir.add_reorder_instructions = _no_pass if kernel.holds_operands else reorder
+        source_sm = kernel.compiled_as or min(sms)
+        results += [_compile(kernel, source_sm, sm, assembled_for or sm) for sm in sms]
+    return results
 
 
-def _compile(
-    kernel: Kernel, sm: int, assembled_for: int | None = None
-) -> tuple[Cubin, bytes] | None:
+def _no_pass(*_: object) -> None:
+    """Stands in for a pass of Triton's that is left out."""
+
+
+def _compile(kernel: Kernel, source_sm: int, sm: int, runs_on: int) -> tuple[Cubin, bytes] | None:
+    # ptxas may spill to keep occupancy up; told that it has every register, it does not.
+    for allowance in ({}, {"maxnreg": MOST_REGISTERS}):
+        compiled = _run_triton(kernel, source_sm, allowance)
+        is_own = runs_on == source_sm
+        image = compiled.asm["cubin"] if is_own else assemble(compiled.asm["ptx"], runs_on)
+        usage = inspect_cubin(image, "-res-usage")
+        if "STACK:0 " in usage:
+            break
+    facts = compiled.metadata
+    too_large = (
+        facts.shared > ARCHITECTURES[sm].shared_bytes
+        or (facts.tmem_size or 0) > TENSOR_MEMORY_COLUMNS
+    )
+    if too_large or facts.global_scratch_size:
+        return None
+    registers = int(re.findall(r"REG:(\d+)", usage)[0])
+    return Cubin(kernel.name, sm, facts.name, 32 * facts.num_warps, facts.shared, registers), image
+
+
+def _run_triton(kernel: Kernel, sm: int, allowance: dict[str, int]) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -120,25 +182,4 @@ def _compile(
         {(names.index(name),): [["tt.divisibility", 16]] for name in types if "*" in types[name]},
     )
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
-    # ptxas may spill to keep occupancy up; told that it has every register, it does not.
-    for allowance in ({}, {"maxnreg": MOST_REGISTERS}):
-        compiled = triton.compile(source, GPUTarget("cuda", sm, 32), options | allowance)
-        usage = inspect_cubin(compiled.asm["cubin"], "-res-usage")
-        if "STACK:0 " in usage:
-            break
-    image, facts = compiled.asm["cubin"], compiled.metadata
-    too_large = (
-        facts.shared > ARCHITECTURES[sm].shared_bytes
-        or (facts.tmem_size or 0) > TENSOR_MEMORY_COLUMNS
-    )
-    if too_large or facts.global_scratch_size:
-        return None
-    if assembled_for:
-        with tempfile.TemporaryDirectory() as folder:
-            ptx, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-            ptx.write_text(compiled.asm["ptx"])
-            command = [str(_ptxas(assembled_for)), f"-arch=sm_{assembled_for}", ptx, "-o", cubin]
-            subprocess.run(command, check=True)  # type: ignore[arg-type]
-            image = cubin.read_bytes()
-    registers = int(re.findall(r"REG:(\d+)", usage)[0])
-    return Cubin(kernel.name, sm, facts.name, 32 * facts.num_warps, facts.shared, registers), image
+    return triton.compile(source, GPUTarget("cuda", sm, 32), options | allowance)

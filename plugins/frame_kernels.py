@@ -1,50 +1,180 @@
-"""Resizing and tinting a frame of any size. `tokenrt.staging.tables` makes their tables.
+"""Resizing and tinting a BGR or BGRx frame of any size. `tokenrt.staging.tables` makes the tables.
 
-A program writes BLOCK bytes of one line.
+Frames are moved as 32-bit words, whose bytes are picked apart by inline PTX. So these kernels run
+only on a GPU, and not in the interpreter.
 """
 
 import triton
 import triton.language as tl
 
+UNLABELLED = tl.constexpr(255)
+
 
 @triton.jit
-def resample(
-    source: tl.tensor, table: tl.tensor, out: tl.tensor, SM: tl.constexpr, BLOCK: tl.constexpr
+def pick_bytes(a: tl.tensor, b: tl.tensor, choice: tl.tensor) -> tl.tensor:
+    """Each hexadecimal digit of `choice` picks a byte: 0 to 3 are a's, and 4 to 7 are b's."""
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, choice], tl.int32, True, 1
+    )
+
+
+@triton.jit
+def add_pixels(
+    sums: tl.tuple, a: tl.tensor, b: tl.tensor, weights: tl.tensor, PICKS: tl.constexpr
+) -> tl.tuple:
+    """Adds two pixels, by two INT16 weights, to the sums of blue, green and red.
+
+    PICKS finds their blues and greens in the words `a` and `b`, and then their reds.
+    """
+    blues_and_greens = pick_bytes(a, b, tl.full(a.shape, PICKS[0], tl.int32))
+    reds = pick_bytes(a, b, tl.full(a.shape, PICKS[1], tl.int32))
+    return tl.inline_asm_elementwise(
+        """dp2a.lo.s32.u32 $0, $3, $4, $6;
+        dp2a.hi.s32.u32 $1, $3, $4, $7;
+        dp2a.lo.s32.u32 $2, $3, $5, $8;""",
+        "=&r,=&r,=&r,r,r,r,r,r,r",
+        [weights, blues_and_greens, reds, sums[0], sums[1], sums[2]],
+        (tl.int32, tl.int32, tl.int32), True, 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def filter_line(
+    words: tl.tensor,  # pointers to the word in which each output's first pixel starts
+    skip: tl.tensor,  # the bytes of that word before the pixel
+    pairs: tl.tensor,  # pointers to the first two weights; each next pair is `outputs` further
+    outputs: tl.tensor,
+    fours: tl.tensor,  # the taps, in fours
+    CHANNELS: tl.constexpr,
+) -> tl.tuple:
+    zeros = tl.zeros(words.shape, tl.int32)
+    sums, aligning = (zeros, zeros, zeros), 0x3210 + 0x1111 * skip
+    for _ in tl.range(fours, loop_unroll_factor=1):
+        w0, w1, w2, w3 = tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
+        first, second = tl.load(pairs), tl.load(pairs + outputs)
+        if CHANNELS == 4:
+            sums = add_pixels(sums, w0, w1, first, (0x5140, 0x62))
+            sums = add_pixels(sums, w2, w3, second, (0x5140, 0x62))
+        else:  # four pixels in three words: BGRB, GRBG and RBGR
+            w0, w1 = pick_bytes(w0, w1, aligning), pick_bytes(w1, w2, aligning)
+            sums = add_pixels(sums, w0, w1, first, (0x4130, 0x52))
+            sums = add_pixels(sums, w1, pick_bytes(w2, w3, aligning), second, (0x6352, 0x74))
+        words += CHANNELS
+        pairs += 2 * outputs
+    return sums
+
+
+@triton.jit
+def resize(
+    source: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,  # BGR
+    SM: tl.constexpr,
+    HEADER: tl.constexpr,
+    BITS: tl.constexpr,  # of a weight's fraction
+    PIXELS: tl.constexpr,
 ) -> None:
-    """One pass of a separable filter, in fixed point."""
-    lines, length = tl.load(table), tl.load(table + 1)
-    taps_down, taps_across = tl.load(table + 2), tl.load(table + 3)
-    early_bits, share_bits, late_bits = tl.load(table + 4), tl.load(table + 5), tl.load(table + 6)
-    line, wanted = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    down = table + 8 + line
-    across = table + 8 + 2 * taps_down * lines + tl.minimum(wanted, length - 1)
-    total = tl.zeros((BLOCK,), tl.int32)
-    for row in range(taps_down):
-        start, sums = source + tl.load(down + row * lines), tl.zeros((BLOCK,), tl.int32)
-        for tap in range(taps_across):
-            levels = tl.load(start + tl.load(across + tap * length)).to(tl.int32)
-            sums += levels * tl.load(across + (taps_across + tap) * length)
-        total += tl.load(down + (taps_down + row) * lines) * (sums >> early_bits) >> share_bits
-    total = tl.minimum(tl.maximum((total >> (late_bits - 1)) + 1 >> 1, 0), 255)
-    tl.store(out + line * length + wanted, total.to(tl.uint8), wanted < length)
+    """A separable filter, in fixed point. A program writes PIXELS pixels of one line.
+
+    The table has each line's first source line and (taps, lines) weights, and then each column's
+    first source column and (taps / 2, columns) pairs of weights.
+    """
+    lines, columns = tl.load(table), tl.load(table + 1)
+    taps_down, fours = tl.load(table + 2), tl.load(table + 3)
+    pitch, channels, out_pitch = tl.load(table + 4) // 4, tl.load(table + 5), tl.load(table + 6)
+    line, wanted = tl.program_id(1), tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)
+    down = table + HEADER + line
+    across = table + HEADER + (1 + taps_down) * lines + tl.minimum(wanted, columns - 1)
+    first_byte = tl.load(across) * channels
+    words, skip = source + tl.load(down) * pitch + (first_byte >> 2), first_byte & 3
+    # A line's sums drop DROPPED bits, so that the totals fit. They start at a half, to round.
+    DROPPED: tl.constexpr = 7
+    blue = tl.full((PIXELS,), 1 << (2 * BITS - DROPPED - 1), tl.int32)
+    green, red = blue, blue
+    for _ in range(taps_down):
+        down += lines
+        weight = tl.load(down)
+        if channels == 4:
+            sums = filter_line(words, skip, across + columns, columns, fours, 4)
+        else:
+            sums = filter_line(words, skip, across + columns, columns, fours, 3)
+        blue += (sums[0] >> DROPPED) * weight
+        green += (sums[1] >> DROPPED) * weight
+        red += (sums[2] >> DROPPED) * weight
+        words += pitch
+    totals = (blue, green, red)
+    for colour in tl.static_range(3):
+        level = tl.minimum(tl.maximum(totals[colour] >> (2 * BITS - DROPPED), 0), 255)
+        tl.store(out + line * out_pitch + 3 * wanted + colour, level.to(tl.uint8), wanted < columns)
+
+
+@triton.jit
+def colour_at(
+    classes: tl.tensor,
+    class_bytes: tl.tensor,
+    confidence: tl.tensor,
+    least: tl.tensor,
+    colours: tl.tensor,
+    places: tl.tensor,
+) -> tl.tensor:
+    which = tl.load(classes + places * class_bytes).to(tl.int32)  # an INT32's low byte comes first
+    if least > 0:
+        which = tl.where(tl.load(confidence + places).to(tl.float32) < least, UNLABELLED, which)
+    return tl.load(colours + which)
+
+
+@triton.jit
+def blended(under: tl.tensor, over: tl.tensor, opacity: tl.tensor) -> tl.tensor:
+    """Four bytes at once, as two words of 16-bit lanes. `opacity` is in 256ths."""
+    LANES: tl.constexpr = 0x00FF00FF
+    even = (under & LANES) * (256 - opacity) + ((over & LANES) * opacity + 0x00800080)
+    odd = (under >> 8 & LANES) * (256 - opacity) + ((over >> 8 & LANES) * opacity + 0x00800080)
+    return pick_bytes(even, odd, tl.full(even.shape, 0x7351, tl.int32))
 
 
 @triton.jit
 def tint(
     frame: tl.tensor,
     table: tl.tensor,
-    classes: tl.tensor,  # at the network's size
+    classes: tl.tensor,  # at the network's size, as `confidence` is
+    confidence: tl.tensor,  # read only if the paint has a threshold
     paint: tl.tensor,
-    out: tl.tensor,
+    out: tl.tensor,  # BGR
     SM: tl.constexpr,
-    BLOCK: tl.constexpr,
+    HEADER: tl.constexpr,
+    WORDS: tl.constexpr,
+    LINES: tl.constexpr,
 ) -> None:
-    lines, length, frame_line = tl.load(table), tl.load(table + 1), tl.load(table + 2)
-    line, wanted = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    across = table + 4 + lines + tl.minimum(wanted, length - 1)
-    level = tl.load(frame + line * frame_line + tl.load(across)).to(tl.float32)
-    paint += 4 * tl.load(classes + tl.load(table + 4 + line) + tl.load(across + length)).to(
-        tl.int32
-    )
-    mixed = level * tl.load(paint + 3) + tl.load(paint + wanted % 3)
-    tl.store(out + line * length + wanted, (mixed + 0.5).to(tl.uint8), wanted < length)
+    """A program writes WORDS words of each line of a run, all of which have the same colours.
+
+    The table has each run's first line, its number of lines and its place in the mask, and then
+    for each word the mask's columns under its two pixels.
+    """
+    runs, words, frame_words = tl.load(table), tl.load(table + 1), tl.load(table + 2)
+    channels, class_bytes = tl.load(table + 3), tl.load(table + 4)
+    opacity, least = tl.load(paint), tl.load(paint + 1).to(tl.float32, bitcast=True)
+    run, wanted = table + HEADER + tl.program_id(1), tl.program_id(0) * WORDS + tl.arange(0, WORDS)
+    first, count, mask_line = tl.load(run), tl.load(run + runs), tl.load(run + 2 * runs)
+    word = tl.minimum(wanted, words - 1)
+    under_word = tl.load(table + HEADER + 3 * runs + word)
+    left, right = mask_line + (under_word & 0xFFFF), mask_line + (under_word >> 16)
+    left = colour_at(classes, class_bytes, confidence, least, paint + HEADER, left)
+    right = colour_at(classes, class_bytes, confidence, least, paint + HEADER, right)
+    # From two BGRx pixels a word takes BGRB, GRBG or RBGR. A colour's x says whether it is shown.
+    phase = word % 3
+    picks = tl.where(phase == 0, 0x4210, tl.where(phase == 1, 0x5421, 0x6542))
+    shown = pick_bytes(left, right, picks | 0x3333)
+    colours = pick_bytes(left, right, picks) & shown
+    is_bgr = channels == 3
+    sources = frame + first * frame_words + tl.where(is_bgr, word, word + word // 3)
+    picks = tl.where(is_bgr, 0x3210, picks)
+    levels = ()
+    for line in tl.static_range(LINES):  # loads first, so that all are under way at once
+        a, b = tl.load(sources, line < count), tl.load(sources + 1, (line < count) & ~is_bgr)
+        levels += (pick_bytes(a, b, picks),)
+        sources += frame_words
+    out += first * words + wanted
+    for line in tl.static_range(LINES):
+        if line < count:
+            tinted = blended(levels[line], colours | levels[line] & ~shown, opacity)
+            tl.store(out + line * words, tinted, wanted < words)

@@ -1,20 +1,34 @@
-"""The frame kernels that every bundle with kernels holds."""
+"""The frame kernels that a bundle with kernels holds."""
 
-from tokenrt.kernels.plan import FRAME_BLOCK
 from tokenrt.plugins.planning import Kernel
+from tokenrt.staging import tables
 
-_BYTES, _TABLE = "*uint8", "*int32"
-_PARAMETERS: dict[str, dict[str, str | None]] = {
-    "resample": {"source": _BYTES, "table": _TABLE, "out": _BYTES},
-    "tint": {
-        "frame": _BYTES,
-        "table": _TABLE,
-        "classes": _BYTES,
-        "paint": "*float32",
-        "out": _BYTES,
+_MODULE, _WORDS = f"{__package__}.frame_kernels", "*int32"
+_RESIZE = Kernel(
+    _MODULE,
+    "resize",
+    {"source": _WORDS, "table": _WORDS, "out": "*uint8"},
+    {"HEADER": tables.HEADER, "BITS": tables.WEIGHT_BITS, "PIXELS": tables.RESIZED_PIXELS},
+    warps=4,
+    stages=1,
+)
+_TINT = Kernel(
+    _MODULE,
+    "tint",
+    {
+        "frame": _WORDS,
+        "table": _WORDS,
+        "classes": "*uint8",
+        "confidence": "*float16",
+        "paint": _WORDS,
+        "out": _WORDS,
     },
-}
-FRAME_KERNELS = {
-    name: Kernel(f"{__package__}.frame_kernels", name, parameters, {"BLOCK": FRAME_BLOCK}, 4, 1)
-    for name, parameters in _PARAMETERS.items()
-}
+    {"HEADER": tables.HEADER, "WORDS": tables.TINTED_WORDS, "LINES": tables.TINTED_LINES},
+    warps=4,
+    stages=1,
+)
+
+
+def frame_kernels(gives_masks: bool) -> dict[str, Kernel]:
+    """By their job."""
+    return {"resize": _RESIZE, "tint": _TINT} if gives_masks else {"resize": _RESIZE}

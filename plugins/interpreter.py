@@ -15,7 +15,7 @@ import onnx
 from tokenrt.backends import CONFIDENCE
 from tokenrt.bundle import GRAPH, Bundle
 from tokenrt.children import in_child
-from tokenrt.errors import TokenrtError
+from tokenrt.errors import CLOSED, TokenrtError
 from tokenrt.kernels.loading import whole_plan_obstacle
 from tokenrt.kernels.plan import Addresses, Choice, Launch, LaunchPlan
 from tokenrt.plugins.joining import plan_graph
@@ -40,8 +40,8 @@ class InterpretedLauncher:
         batch: int,
         stream: int = 0,
     ) -> None:
-        for launch, early in plan.launches(choices, addresses.asked):
-            values = [addresses.resolve(each, batch, early) for each in launch.arguments]
+        for launch, choice in plan.launches(choices, addresses.asked):
+            values = [addresses.resolve(each, batch, choice.early) for each in launch.arguments]
             self.launch(launch, launch.programs(batch), values)
 
     def launch(self, launch: Launch, grid: tuple[int, ...], values: Sequence[int]) -> None:
@@ -72,6 +72,8 @@ class InterpreterBackend:
         self, images: np.ndarray, outputs: Sequence[str] | None = None
     ) -> dict[str, np.ndarray]:
         """In a process of its own, since the interpreter changes Triton for all of one."""
+        if not self.constants:
+            raise TokenrtError(CLOSED)
         names = outputs or [each for each in self.outputs if each != CONFIDENCE]
         asked = list(map(self.outputs.index, names))
         call = partial(
@@ -79,6 +81,9 @@ class InterpreterBackend:
         )
         results = in_child(call, environment={"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"})
         return dict(zip(names, results, strict=True))
+
+    def close(self) -> None:
+        self.constants = b""
 
 
 def fewest_programs(plan: LaunchPlan) -> list[Choice]:

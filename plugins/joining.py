@@ -9,6 +9,7 @@ from tokenrt.backends import CONFIDENCE
 from tokenrt.fused import port_of
 from tokenrt.kernels.plan import Compiled, Join, Port
 from tokenrt.plugins.launch_plans import Plans
+from tokenrt.plugins.native.backbone import with_pooled_stem
 from tokenrt.plugins.native.decoder import logits
 from tokenrt.plugins.native.recognise import recognise
 from tokenrt.plugins.native.typed import Read, TypedGraph, Wired
@@ -33,6 +34,8 @@ def plan_graph(
     """The graph's plugin nodes, and its whole plan if all of it has kernels. No cubins yet."""
     plans, graph = Plans(sms, batch), TypedGraph(model)
     ops, uncovered = recognise(graph)
+    if not uncovered:  # so `ops` has every reader of the stem
+        ops = with_pooled_stem(ops, [graph.read(each).stored for each in graph.outputs])
     whole = None if uncovered else _to_the_end(plans, graph, ops, for_tensorrt=False)
     # TensorRT keeps the backbone. (A plugin's input cannot be uint8, so it must keep the stem.)
     later = None if uncovered else _to_the_end(plans, graph, _after_the_backbone(ops), True)

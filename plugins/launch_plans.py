@@ -31,6 +31,7 @@ class Plans:
     plans: dict[int, LaunchPlan] = field(default_factory=dict)
     kernels: dict[str, Kernel] = field(default_factory=dict)
     wanted: dict[tuple[str, int], None] = field(default_factory=dict)  # (kernel, SM), in order
+    layers: dict[int, list[str]] = field(default_factory=dict)  # by plan, the op of each step
 
     @property
     def jobs(self) -> list[tuple[Kernel, int]]:
@@ -40,24 +41,30 @@ class Plans:
         self, ops: Sequence[Wired], inputs: Mapping[str, Port], outputs: Mapping[str, Port]
     ) -> Join | None:
         """None if a tensor is too large for the kernels."""
-        planner = Planner(self.pool)
+        planner = Planner(self.pool, batch=self.batch or 1)
         views = {
             name: View.whole(space, port, at)  # type: ignore[arg-type]
             for space, ports in (("input", inputs), ("output", outputs))
             for at, (name, port) in enumerate(ports.items())
         }
+        layers: list[str] = []
         for op in ops:
             views.setdefault(op.outputs[0], View.whole("workspace", op.node.output))
             made = [views[name] for name in op.outputs]
             plan = PLANS.get(op.node.kind) or plugins.part(op.node.kind, "plan").plan
+            first = len(planner.steps)
             plan(planner, op.node, [views[each.stored] for each in op.inputs], *made)
+            layers += [op.name] * (len(planner.steps) - first)
             views |= {
                 name: made[0].lines(*at[:2]).columns(*at[2:]) for name, at in op.parts.items()
             }
         kind = "+".join(dict.fromkeys(op.node.kind for op in ops))
         join = self.finish(planner, kind, tuple(inputs.values()), tuple(outputs.values()))
+        if join is None:
+            return None
+        self.layers[join.plan] = layers
         names = tuple(op.name for op in ops)
-        return join and replace(join, nodes=names, inputs=tuple(inputs), outputs=tuple(outputs))
+        return replace(join, nodes=names, inputs=tuple(inputs), outputs=tuple(outputs))
 
     def finish(
         self, planner: Planner, kind: str, inputs: tuple[Port, ...], outputs: tuple[Port, ...]
@@ -114,6 +121,8 @@ class Plans:
 
     def _suits(self, tactic: Tactic, rows: int, sm: int) -> bool:
         (fewest, most), (low, high) = ARCHITECTURES[sm].multiprocessors, tactic.loads
+        if tactic.only_sm not in (None, sm):
+            return False
         if tactic.shared_bytes > ARCHITECTURES[sm].shared_bytes:
             return False
         return not self.batch or low * fewest <= rows * self.batch < high * most

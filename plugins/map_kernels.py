@@ -3,16 +3,9 @@
 import triton
 import triton.language as tl
 
+from tokenrt.plugins.steps.element_kernels import widened
+
 SLOTS = tl.constexpr(16)  # tensor cores need 16 rows, so 8 tokens are padded and masked
-
-
-@triton.jit
-def load_map(places: tl.tensor) -> tl.tensor:
-    """In FP16. An INT8 step goes into the low bits of 1152.0, since I2F has few units."""
-    values = tl.load(places)
-    if values.dtype == tl.int8:
-        values = (values.to(tl.int16) + 0x6480).to(tl.float16, bitcast=True) - 1152
-    return values
 
 
 @triton.jit
@@ -23,6 +16,7 @@ def token_logits(
     CHANNELS: tl.constexpr,
     FILTER_ROW: tl.constexpr,
     STEP: tl.constexpr,
+    SM: tl.constexpr,
 ) -> tl.tensor:
     """(POSITIONS, SLOTS) FP32. Chunks of channels keep shared memory small at any width."""
     step = tl.arange(0, STEP)
@@ -30,7 +24,7 @@ def token_logits(
     logits = tl.zeros((rows.shape[0], SLOTS), tl.float32)
     for start in range(0, CHANNELS, STEP):
         chunk = tl.load(filters + tokens * FILTER_ROW + (start + step)[:, None]).to(tl.float16)
-        logits = tl.dot(load_map(rows[:, None] + start + step), chunk, logits)
+        logits = tl.dot(widened(tl.load(rows[:, None] + start + step), SM), chunk, logits)
     return logits
 
 

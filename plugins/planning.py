@@ -1,12 +1,13 @@
 """Writing a launch plan: steps, their tactics, and the buffers between them."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib.metadata import version
 from math import inf, prod
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -32,10 +33,13 @@ class Kernel:
     constants: dict[str, Constant]
     warps: int
     stages: int
+    compiled_as: int | None = None  # another SM, whose PTX is then assembled for the real one
+    holds_operands: bool = False  # what its loop's products share must stay in registers
 
     @cached_property
     def name(self) -> str:
-        specialised = (self.module, self.parameters, self.constants, self.warps, self.stages)
+        shape = (self.warps, self.stages, self.compiled_as, self.holds_operands)
+        specialised = (self.module, self.parameters, self.constants, shape)
         return f"{self.function}-{digest(specialised, _sources())[:10]}"
 
 
@@ -92,12 +96,16 @@ class Call:
     rows: int
     arguments: tuple[View, ...]
 
+    def compiled_with(self, **settings: Any) -> "Call":
+        return replace(self, kernel=replace(self.kernel, **settings))
+
 
 @dataclass(frozen=True)
 class Tactic:
     calls: Sequence[Call]
     loads: Loads = ANY
     shared_bytes: int = 0  # about; it suits no GPU that has less
+    only_sm: int | None = None  # the one GPU that it is made for
 
 
 @dataclass(frozen=True)
@@ -126,6 +134,7 @@ class ConstantPool:
 class Planner:
     pool: ConstantPool
     steps: list[Step] = field(default_factory=list)
+    batch: int = 1  # the largest, which some tile shapes are fitted to
     # For a LeFF's output: makes it also write `class token + position` to (position, kept).
     class_token_keepers: dict[Buffer, Callable[[View, View], None]] = field(default_factory=dict)
 
@@ -159,12 +168,30 @@ def call(
     return Call(kernel, grid, rows, tuple(view for view in arguments.values() if view))
 
 
+def chained(firsts: Sequence[Tactic], seconds: Sequence[Tactic]) -> list[Tactic]:
+    """Two steps as one: each pair of their tactics that suits some load on some GPU."""
+    pairs = []
+    for first, second in itertools.product(firsts, seconds):
+        low, high = max(first.loads[0], second.loads[0]), min(first.loads[1], second.loads[1])
+        sms = {first.only_sm, second.only_sm} - {None}
+        if low < high and len(sms) <= 1:
+            calls = [*first.calls, *second.calls]
+            shared_bytes = max(first.shared_bytes, second.shared_bytes)
+            pairs.append(Tactic(calls, (low, high), shared_bytes, next(iter(sms), None)))
+    return pairs
+
+
 def tiles(length: int, tile: int) -> int:
     return -(-length // tile)
 
 
 def power_of_two(length: int) -> int:
     return 1 << (length - 1).bit_length()
+
+
+def powers_of_two(length: int) -> tuple[int, ...]:
+    """Those whose sum it is, the largest first."""
+    return tuple(1 << bit for bit in reversed(range(length.bit_length())) if length >> bit & 1)
 
 
 def dividing(length: int, largest: int) -> int:

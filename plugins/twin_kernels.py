@@ -3,13 +3,20 @@
 import triton
 import triton.language as tl
 
-from tokenrt.plugins.steps.element_kernels import add_products, gelu, pairs_to_int8
+from tokenrt.plugins.steps.element_kernels import (
+    ROUNDER,
+    add_products,
+    clamped_int8,
+    gelu,
+    pairs_to_int8,
+    widened,
+)
 
 
 @triton.jit
 def run_twins(
     values: tl.tensor,  # (3, COUNT) FP16: inputs, gains and shifts
-    out: tl.tensor,  # (6, COUNT) FP16: GELUs, roundings and sums; the PTX first
+    out: tl.tensor,  # (10, COUNT) FP16: GELUs, roundings, sums, clamps, widenings; the PTX first
     early: tl.tensor,
     SM: tl.constexpr,
     COUNT: tl.constexpr,
@@ -29,3 +36,8 @@ def run_twins(
     tl.store(
         out + 5 * COUNT + places, add_products(shift, small, gain, gain, gain, small, shift, 0)
     )
+    steps = x.to(tl.float32) + ROUNDER
+    tl.store(out + 6 * COUNT + places, clamped_int8(steps, -128, SM).to(tl.float16))
+    tl.store(out + 7 * COUNT + places, clamped_int8(steps, -128, 0).to(tl.float16))
+    tl.store(out + 8 * COUNT + places, widened(places.to(tl.int8), SM))
+    tl.store(out + 9 * COUNT + places, widened(places.to(tl.int8), 0))

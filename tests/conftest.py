@@ -1,7 +1,10 @@
 import os
+import re
+import shutil
 import subprocess
 import sys
-from functools import partial
+from collections import Counter
+from functools import partial, wraps
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,12 +14,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests themselves run in par
 from contextlib import ExitStack
 
 import pytest
-from boards import board  # noqa: F401
 from hypothesis import settings
 
 import tokenrt
 from tokenrt.benchmarks.video import write_clip
+from tokenrt.bundle import open_bundle
 from tokenrt.files import digest
+from tokenrt.gpu import driver, find_gpu, gpu_present
 from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.request import resolve
@@ -25,6 +29,23 @@ ROOT = Path(__file__).parents[1]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
+def pytest_collection_modifyitems(config, items):
+    """Marks the tests in gpu/, and leaves out those that are for another board."""
+    board, others = os.environ.get("SOFTGPU"), []
+    for item in items:
+        if item.path.parent.name != "gpu":
+            continue
+        item.add_marker("gpu")
+        quick, only = map(item.get_closest_marker, ("quick_on", "only_on"))
+        if quick and board and board not in quick.args:
+            item.add_marker("slow")
+        if only and board not in only.args:
+            others.append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
 
 
 @pytest.fixture(scope="session")
@@ -69,7 +90,17 @@ def write_reworded(path):
     export(seeded(Everything()), path)
 
 
-WRITERS = {"whole": write_small_ceit, "reworded": write_reworded}
+def write_small_segmenter(path):
+    from others import SmallResNet, export, seeded
+
+    export(seeded(SmallResNet()), path, opset=20)
+
+
+WRITERS = {
+    "whole": write_small_ceit,
+    "segmenter": write_small_segmenter,
+    "reworded": write_reworded,
+}
 
 
 @pytest.fixture(scope="session")
@@ -89,6 +120,56 @@ def tiny(common, build):
         return build(None, precision, onnx=common / f"{name}.onnx", calib=calib, **options)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if not gpu_present():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("there is no GPU; `python -m tools.gpu_tests` runs this on the software one")
+    return find_gpu()
+
+
+@pytest.fixture
+def for_gpu(gpu, tiny, tmp_path, monkeypatch):
+    """A copy of a small bundle with this GPU's kernels, which nothing has tuned yet."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def copy(name, precision="fp16", batch=2):
+        made = tiny(name, precision, plugins="auto", target=f"sm{gpu.sm}", batch=batch)
+        return open_bundle(shutil.copytree(made.folder, tmp_path / "bundle"))
+
+    return copy
+
+
+@pytest.fixture(scope="session")
+def tuned(gpu, tiny):
+    """The folder of a small bundle that BACKEND=cuda runs, tuned once for all tests."""
+
+    def folder(name, precision="fp16", **options):
+        made = tiny(name, precision, plugins="auto", target=f"sm{gpu.sm}", **options)
+        tokenrt.load(made.folder, "cuda").close()
+        return made.folder
+
+    return folder
+
+
+@pytest.fixture
+def driver_calls(gpu, monkeypatch):
+    """How often each of the driver's functions for launching, waiting and copying is called."""
+    calls, cuda = Counter(), driver()
+
+    def counting(name, function):
+        @wraps(function)
+        def counted(*arguments):
+            calls[name] += 1
+            return function(*arguments)
+
+        return counted
+
+    for name in filter(re.compile("cu.*(Launch|Synchronize|Memcpy.to|Unload)").match, dir(cuda)):
+        monkeypatch.setattr(cuda, name, counting(name, getattr(cuda, name)))
+    return calls
 
 
 @pytest.fixture

@@ -9,11 +9,16 @@ from tokenrt.plugins.joining import plan_graph
 from tokenrt.plugins.launch_plans import Plans
 from tokenrt.plugins.torch_ops import Device, TorchOp, plan_alone
 
-INTERPRETER = Device("Triton's interpreter", "cpu", 90, InterpretedLauncher, lambda: 0)
+
+def run_interpreted(plan, choices, launcher, *data):
+    return interpret(plan, choices, launcher.kernels.values(), *data)
+
+
+INTERPRETER = Device("Triton's interpreter", "cpu", (87, 90), InterpretedLauncher, run_interpreted)
 
 
 def interpreted(node):
-    plans = Plans([INTERPRETER.sm], None)
+    plans = Plans(INTERPRETER.sms, None)
     join = plan_alone(plans, node)
     return TorchOp(INTERPRETER, InterpretedLauncher(plans.kernels.values()), plans, join)
 

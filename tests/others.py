@@ -142,6 +142,19 @@ class Vt(nn.Module):
         return F.interpolate(self.head(x), size=image.shape[2:], mode="bilinear")
 
 
+class SmallResNet(nn.Module):
+    """A segmenter that has a kernel for every layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        self.block, self.head = nn.Conv2d(64, 64, 3, padding=1), nn.Conv2d(64, 5, 1, bias=False)
+
+    def forward(self, image):
+        x = self.stem(image)
+        return self.head(F.relu(x + self.block(x)))
+
+
 def seeded(network, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in network.state_dict().items():

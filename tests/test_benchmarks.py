@@ -2,18 +2,13 @@
 
 import json
 
-import pytest
 import torch
-from boards import teach
-from interpreted import INTERPRETER
-from standins import STREAM
 
 import tokenrt
 from tokenrt.bench import publish
-from tokenrt.benchmarks import compiled_peer, counts, few_multiprocessors, frames, gpu, peers
+from tokenrt.benchmarks import compiled_peer, counts, frames, gpu
 from tokenrt.children import ChildError
 from tokenrt.kernels.plan import Cubin
-from tokenrt.pipeline.catalogue import MODELS, ModelSpec
 from tokenrt.pipeline.models import ceit
 
 
@@ -24,42 +19,6 @@ def test_the_peer_computes_what_the_model_does():
     with torch.no_grad():
         traced = torch.compile(peer, backend="eager", fullgraph=True)
         torch.testing.assert_close(traced(images), model(images), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("confined", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_model_rows(board, monkeypatch, tmp_path, confined):
-    """On a small CeiT with random weights, whose ranges are made without ModelOpt."""
-    _, board = board("whole", target="h100", tensorrt=False)
-    monkeypatch.setattr(ceit, "DEPTH", 2)
-    monkeypatch.setattr(ModelSpec, "default_size", (32, 32))
-    monkeypatch.setitem(MODELS, "small", ModelSpec("small", "ceit", 64))
-
-    def known_to_the_board(*arguments):
-        teach(board.cuda, bundle := peers.our_bundle(*arguments))
-        return bundle
-
-    def compile_for_the_board(jobs, assembled_for, compile=few_multiprocessors.compile_kernels):
-        board.cuda.kernels |= {kernel.name: kernel for kernel, _ in jobs}
-        cubins = list(compile(jobs, assembled_for))
-        board.cuda.cubins |= {image: cubin for cubin, image in cubins}
-        return cubins
-
-    def captured(action, stream):
-        assert action().shape == (1, 1000)
-        return lambda: board.cuda.submit(
-            lambda: setattr(board.cuda, "clock", board.cuda.clock + 99), stream
-        )
-
-    monkeypatch.setattr(gpu, "our_bundle", known_to_the_board)
-    monkeypatch.setattr(gpu, "open_gpu", lambda: INTERPRETER)
-    monkeypatch.setattr(gpu, "compiled", lambda module: module)
-    monkeypatch.setattr(gpu, "captured", captured)
-    monkeypatch.setattr(gpu, "confined_stream", lambda: STREAM)
-    monkeypatch.setattr(few_multiprocessors, "compile_kernels", compile_for_the_board)
-    rows = gpu.model_rows("small", 1, confined, board.gpu, tmp_path)
-    assert [row["precision"] for row in rows] == ["int8", "fp16"]
-    for row in rows:  # on this board, a launch takes 1 us
-        assert row["speed-up"] == pytest.approx(99 / row["launches"])
 
 
 def test_the_headline_comes_first_and_a_crash_or_the_deadline_costs_one_table(

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tokenrt import plugins
-from tokenrt.kernels.launcher import SCRATCH_PARAMETERS
+from tokenrt.kernels.operations import SCRATCH_PARAMETERS
 from tokenrt.kernels.plan import best_sm
 from tokenrt.kernels.targets import ARCHITECTURES
 from tokenrt.plugins.check import all_cases

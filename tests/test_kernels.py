@@ -6,57 +6,15 @@ import pytest
 import torch
 from hybrid import run_nodes, run_with_kernels
 from interpreted import INTERPRETER, interpreted
+from small_cases import NATIVE, QUICK, by_title
 from watching import Accesses
 
 from tokenrt.bundle import GRAPH
 from tokenrt.plugins.attention.reference import case as attention
-from tokenrt.plugins.check import all_cases, case_checks, run_twins, twins_miss
-from tokenrt.plugins.class_attention.reference import case as class_attention
-from tokenrt.plugins.class_head.reference import case as class_head
-from tokenrt.plugins.class_tokens.reference import case as class_tokens
-from tokenrt.plugins.image_to_tokens.reference import case as image_to_tokens
+from tokenrt.plugins.check import case_checks, run_twins, twins_miss
 from tokenrt.plugins.leff.reference import case as leff
-from tokenrt.plugins.native import reference as native
-from tokenrt.plugins.projector.reference import case as projector
-from tokenrt.plugins.token_transformer.reference import case as token_transformer
-from tokenrt.plugins.tokenizer.reference import case as tokenizer
 from tokenrt.probe import probe_images
 
-QUICK = [
-    leff(32, (3, 19), (False, False)),
-    leff(64, (9, 3), (True, True)),
-    leff(160, (2, 5), (True, False), last_gelu=True),
-    attention(64, 37, (False, False), head=32),
-    attention(64, 130, (True, True)),
-    class_attention(64, 21, 20, (True,) * 4, smoothed="value"),
-    class_attention(128, 12, 0, (False, True, True, False)),
-    class_tokens(96, 3),
-    class_head(96, 45, (True,) * 3),
-    image_to_tokens(64, (32, 48), (True, True)),
-    image_to_tokens(32, (48, 32), (True, False), channels=32),
-    image_to_tokens(64, (32, 48), (False, False), outlier=1e6),
-    tokenizer((48, 37, 29), 5, False),
-    tokenizer((128, 13, 23), 16, True, 100.0),
-    tokenizer((2048, 7, 7), 8, False),
-    projector((48, 17, 9), 5, 0.5, bias=True),
-    projector((128, 7, 9), 16, 100.0),
-]
-NATIVE = [
-    token_transformer(96, 21, (False, True, True, False)),
-    native.stem((18, 26), True),
-    native.max_pool((64, 6, 10), True),
-    native.convolution((32, 5, 7), 32, 3, 1, (True,) * 3),
-    native.convolution((64, 5, 7), 11, 1, 1, (True, False)),
-    native.convolution((64, 5, 7), 64, 1, 2, (False, False)),
-    native.tokenizers([(64, 12, 20), (128, 6, 10), (256, 3, 5)], 64, (True, True, False)),
-    native.level((64, 6, 10), 64, (True, True)),
-    native.level((256, 3, 5), 128, (False, False), is_top=True),
-    native.projection((16, 64), 64, True, True),
-    native.projection((64,), 45, True, False),
-    native.class_map((11, 5, 7), 4),
-    native.class_map((19, 3, 2), 3, "int32"),
-    *native.small_passes(),
-]
 # Each of CeiT's widths, on a grid that is not square and has the rows for every tactic.
 WIDTHS = [
     case
@@ -67,16 +25,13 @@ WIDTHS = [
 WATCHED = [QUICK[at] for at in (1, 3, 4, 5, 7, 8, 9, 12, 15)] + NATIVE
 
 
-def by_title(cases, *marks):
-    return [pytest.param(case, id=case.title, marks=marks) for case in cases]
-
-
 @pytest.mark.parametrize(
-    "case", by_title(QUICK + NATIVE) + by_title(WIDTHS + all_cases(), pytest.mark.slow)
+    "case",
+    by_title(QUICK[1::3] + NATIVE[::3]) + by_title(QUICK + NATIVE + WIDTHS, pytest.mark.slow),
 )
 def test_every_tactic_matches_float64_at_batch_1_and_3(case):
-    is_huge = np.prod(case.node.inputs[0].shape) > 1e6
-    checks = case_checks(INTERPRETER, [case], 0, (1,) if is_huge else (1, 3))
+    """gpu/test_compiled_kernels.py checks the compiled kernels, and at full size."""
+    checks = case_checks(INTERPRETER, [case], 0)
     assert len(checks) >= 2
     assert not {title: problem for title, check in checks.items() if (problem := check())}
 
@@ -99,7 +54,7 @@ def test_the_plain_gelu_is_near_the_exact_one_and_twins_that_differ_are_caught()
     exact = torch.nn.functional.gelu(x)
     assert ((results[1] - exact).abs() <= 5e-4 + 1e-3 * x.abs()).all()
     assert twins_miss(x, results) is None
-    for row, name in ((0, "GELUs"), (2, "roundings"), (4, "sums")):
+    for row, name in ((0, "GELUs"), (2, "roundings"), (4, "sums"), (6, "conversions")):
         spoiled = results.clone()
         spoiled[row] *= 1.01
         assert name in twins_miss(x, spoiled)
@@ -127,7 +82,7 @@ def test_programs_keep_to_their_own_memory_and_wait_before_they_touch_it(case, m
         accesses.launches.clear()
         op(inputs, choices)
         assert accesses.launches
-        accesses.check(op.plan, op.constants.nbytes, 3)
+        accesses.check(op.plan, len(op.constants), 3)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

@@ -146,6 +146,13 @@ def test_the_interpreter_runs_a_bundles_own_plan(tiny, precision):
     assert logit_noise(got, expected) < {"fp16": 0.005, "int8": 0.03}[precision]
 
 
+def test_the_interpreter_serves_the_commands(tiny, cli, tmp_path):
+    folder = tiny("whole", "fp16", plugins="auto", target="orin", batch=2).folder
+    write_images(tmp_path / "in", 1)
+    said = cli("video", folder, "--source=in", "--results=r.jsonl", "--backend=interpreter")
+    assert "interpreter" in said and "label" in (tmp_path / "r.jsonl").read_text()
+
+
 def test_any_mix_of_precisions_is_one_plan(tiny, common, tmp_path):
     stored = read_calibration(tiny("whole", "int8").folder / PRECISION)
     graph = flow.rewritten(resolve(BuildOptions(onnx=common / "whole.onnx"), tmp_path / "b")).result

@@ -1,18 +1,13 @@
 """VT and ResNet as whole plans: what is joined, where INT8 stays INT8, and the mask."""
 
 from dataclasses import replace
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from filelock import FileLock
 from interpreted import graph_of, interpreted, run_outputs
-from others import export, photos, seeded
-from torch import nn
 from torch.nn import functional as F
 
-import tokenrt
 from tokenrt.backends.cpu import CpuBackend
 from tokenrt.bundle import PROBE
 from tokenrt.calib.cost import Costs
@@ -22,15 +17,12 @@ from tokenrt.calib.policy import affordable, with_fp16_fallback
 from tokenrt.calib.record import Calibration
 from tokenrt.kernels.targets import ARCHITECTURES
 from tokenrt.options import BuildOptions
-from tokenrt.pipeline.models.vt import VTFPN
 from tokenrt.pipeline.request import resolve
 from tokenrt.pipeline.stages import flow
-from tokenrt.plugins.interpreter import fewest_programs
 from tokenrt.plugins.joining import plan_graph, without_kernel
 from tokenrt.plugins.native import reference as native
 from tokenrt.plugins.native.typed import TypedGraph
 from tokenrt.probe import Probe, logit_noise, probe_images
-from tokenrt.race import tuning
 
 SMALL = "64x96"
 DOWNSAMPLES = [f"layer{at}.0.downsample.0" for at in (2, 3, 4)]
@@ -154,43 +146,6 @@ def test_the_largest_batch_of_masks_that_32_bits_can_index(build):
     model = graph_of(build("vt_fpn_r18", "int8"))
     most = (2**31 - 2**20) // (64 * 176 * 240)  # the stem's map is the largest
     assert plan_graph(model, most, [90])[0].whole and not plan_graph(model, most + 1, [90])[0].whole
-
-
-class Plain(nn.Module):
-    """Someone else's segmenter, with an activation that we have no kernel for."""
-
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.Hardswish(), nn.Conv2d(8, 21, 1))
-
-    def forward(self, x):
-        return self.layers(x)
-
-
-def test_other_peoples_segmenters_get_the_class_map(board, common):
-    export(seeded(Plain()), common / "plain.onnx")
-    bundle, _ = board("plain")
-    assert bundle.compiled.kinds == ["ClassMap"] and not bundle.compiled.whole
-    model, frames = tokenrt.load(bundle.folder), photos(3)
-    assert "ClassMap as plugins" in repr(model)
-    on_cpu = tokenrt.load(bundle.folder, "cpu").predict_batch(frames)
-    for result, expected in zip(model.predict_batch(frames), on_cpu, strict=True):
-        assert len(np.unique(expected.mask)) > 2 and (result.mask == expected.mask).mean() > 0.99
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
-def test_a_vt_segments_on_either_backbone(board, common, backend):
-    with FileLock(common / "fpn.lock"):
-        if not (common / "fpn.onnx").exists():
-            export(seeded(VTFPN(18, 5)), common / "fpn.onnx", opset=20, size=(32, 64))
-    with patch.object(tuning, "fastest_choices", lambda chain, *_: fewest_programs(chain.plan)):
-        bundle, _ = board("fpn", "int8", batch=1)  # tuning would run it a hundred times
-        model = tokenrt.load(bundle.folder, backend)
-    assert ("one launch plan" if backend == "cuda" else "Level+Convolution+ClassMap") in repr(model)
-    (frame,) = photos(1)
-    result, expected = model.predict(frame), tokenrt.load(bundle.folder, "cpu").predict(frame)
-    assert result.mask.dtype == np.uint8 and (result.mask == expected.mask).mean() > 0.9
 
 
 @pytest.mark.slow

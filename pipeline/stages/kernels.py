@@ -10,7 +10,7 @@ from tokenrt.errors import TokenrtError
 from tokenrt.kernels.plan import Compiled
 from tokenrt.pipeline.stages.convert import Converted
 from tokenrt.plugins.compiler import can_compile, compile_kernels
-from tokenrt.plugins.frames import FRAME_KERNELS
+from tokenrt.plugins.frames import frame_kernels
 from tokenrt.plugins.joining import plan_graph
 
 
@@ -30,7 +30,8 @@ def compile_graph(
         raise TokenrtError(notes[0])
     sms = [sm for sm in sms if sm not in unknown]
     compiled, plans = plan_graph(converted.model, batch, sms)
-    jobs = [*plans.jobs, *product(FRAME_KERNELS.values(), sms)]
+    for_frames = frame_kernels("mask" in [each.name for each in converted.model.graph.output])
+    jobs = [*plans.jobs, *product(for_frames.values(), sms)]
     cubins = dict(progress(compile_kernels(jobs), "compiling", len(jobs)))
     for sm in sms:
         kernels = {cubin.kernel for cubin in cubins if cubin.sm == sm}
@@ -40,6 +41,6 @@ def compile_graph(
                     f"{plan.kind} needs more memory than SM {sm} has. Use PLUGINS=off."
                 )
     files = {cubin.file: image for cubin, image in cubins.items()}
-    frames = {job: kernel.name for job, kernel in FRAME_KERNELS.items()}
-    compiled = replace(compiled, cubins=list(cubins), frames=frames)
+    frames = {job: kernel.name for job, kernel in for_frames.items()}
+    compiled = replace(compiled, cubins=list(cubins), frame_kernels=frames)
     return Kernels(compiled, files | {CONSTANTS: bytes(plans.pool.content)}, notes)

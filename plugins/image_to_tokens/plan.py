@@ -1,4 +1,4 @@
-"""Image-to-Tokens in four launches."""
+"""Image-to-Tokens in three or four launches."""
 
 from dataclasses import replace
 
@@ -7,8 +7,9 @@ import numpy as np
 from tokenrt.fused import FusedNode
 from tokenrt.plugins.planning import Planner, View
 from tokenrt.plugins.steps.layers import PackedLayer
-from tokenrt.plugins.steps.products import PATCH_TILES, Finish, Windows, convolution
-from tokenrt.plugins.steps.stem import max_pool, stem_layer, stem_step
+from tokenrt.plugins.steps.products import Finish, Windows, convolution
+from tokenrt.plugins.steps.stem import stem_layer, stem_steps
+from tokenrt.plugins.steps.tiles import PATCH_TILES
 
 LARGEST_STORED = 2**15
 
@@ -16,10 +17,8 @@ LARGEST_STORED = 2**15
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     height, width, _ = node.inputs[0].shape
     stem, patches = _within_range(stem_layer(node), PackedLayer.read(node, "patches"))
-    features = planner.scratch(height * width // 4, stem.outputs, patches.dtype)
-    pooled = planner.scratch(features.rows // 4, stem.outputs, patches.dtype)
-    stem_step(planner, stem, inputs[0], (height, width), features, Finish())
-    max_pool(planner, features, (height // 2, width // 2), pooled)
+    pooled = planner.scratch(height * width // 16, stem.outputs, patches.dtype)
+    stem_steps(planner, stem, inputs[0], (height, width), pooled, Finish(), is_pooled=True)
     windows = Windows(height // 4, width // 4, patches.weight.shape[1], lead=1)
     finish = Finish(residual=planner.constant(node.constants["positions"]))
     convolution(planner, patches, pooled, output, windows, PATCH_TILES, finish)

@@ -1,25 +1,36 @@
-"""LeFF in three steps. Only the second sees the class token."""
+"""LeFF in two steps: the expansion, and the rest. Only the second sees the class token."""
 
 import numpy as np
 
 from tokenrt.fused import FusedNode
+from tokenrt.kernels.targets import ORIN
 from tokenrt.plugins.planning import (
     IDLE,
     LOADED,
+    Constant,
     Planner,
     Step,
     Tactic,
     View,
     call,
+    chained,
     dividing,
+    powers_of_two,
     tiles,
 )
 from tokenrt.plugins.steps.layers import PackedLayer, norm_of
 from tokenrt.plugins.steps.norms import class_token_parameters
-from tokenrt.plugins.steps.products import Finish, linear, normalised_linear
+from tokenrt.plugins.steps.product import Finish, Product
+from tokenrt.plugins.steps.products import linear_tactics, normalised_linear
+from tokenrt.preprocess import Size
 
-SHAPES = ((1, 4, IDLE), (7, 8, LOADED))  # (lines, warps, what it suits)
+Arguments = dict[str, View | None]
+Sizes = dict[str, Constant]
+
+# (lines, columns, warps, the loads that it suits, the one GPU that it is for)
+SHAPES = ((1, 64, 4, IDLE, None), (7, 64, 8, LOADED, None), (14, 32, 2, LOADED, ORIN))
 ACROSS = 16
+WIDEST_FUSED = 256  # past this, every program reading all of the weights costs more than is saved
 ROUNDER = 1536  # from 1024 to 2048, FP16 holds the whole numbers and nothing else
 
 
@@ -41,31 +52,60 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
         "source": expanded,
         "taps": planner.constant(np.array(taps, np.float16)),
         "operand": planner.constant(_operand(project)) if project.dtype == "int8" else None,
-        "out": mixed,
     }
-    class_norm, columns = planner.constant(norm_of(node, "class_norm")), dividing(depth, 64)
+    class_norm = planner.constant(norm_of(node, "class_norm"))
+    last_gelu = bool(node.attributes["last_gelu"])
+    projection = Product(
+        planner, project, output.lines(1, patches.rows), Finish(last_gelu, patches)
+    )
 
-    def mix(position: View | None = None, kept: View | None = None) -> Step:
+    def mix_and_project(position: View | None = None, kept: View | None = None) -> Step:
         token, sizes = class_token_parameters(x, class_norm, epsilon, output, position, kept)
-        sizes |= {"GRID_HEIGHT": height, "GRID_WIDTH": width, "DEPTH": depth}
-        sizes |= {"ACROSS": ACROSS, "COLUMNS": columns}
-        tactics = []
-        for most, warps, loads in SHAPES:
-            strips = tiles(height, most)
-            grid = (depth // columns + 1, strips * tiles(width, ACROSS))
-            shape = sizes | {"LINES": tiles(height, strips)}
-            mixing = call("leff.kernels:mix", grid, arguments | token, warps, 2, **shape)
-            tactics.append(Tactic([mixing], loads))
+        sizes |= {"GRID_HEIGHT": height, "GRID_WIDTH": width, "DEPTH": depth, "ACROSS": ACROSS}
+        mixes = _mixing_tactics(arguments | {"out": mixed} | token, sizes, (height, width), depth)
+        tactics = chained(mixes, linear_tactics(projection, mixed))
+        layer = {name: projection.arguments[name] for name in ("weight", "scale", "bias")}
+        tactics += _fused_tactics(projection, arguments | layer | token, sizes, (height, width))
         return Step(patches.rows, tactics)
 
     def keep_class_token(position: View, kept: View) -> None:
-        planner.steps[at] = mix(position, kept)
+        planner.steps[at] = mix_and_project(position, kept)
 
     at = len(planner.steps)
-    planner.steps.append(mix())
+    planner.steps.append(mix_and_project())
     planner.class_token_keepers[output.buffer] = keep_class_token
-    last_gelu = bool(node.attributes["last_gelu"])
-    linear(planner, project, mixed, output.lines(1, patches.rows), Finish(last_gelu, patches))
+
+
+def _mixing_tactics(arguments: Arguments, sizes: Sizes, grid: Size, depth: int) -> list[Tactic]:
+    tactics = []
+    for most_lines, most_columns, warps, loads, only_sm in SHAPES:
+        strips, columns = tiles(grid[0], most_lines), dividing(depth, most_columns)
+        programs = (depth // columns + 1, strips * tiles(grid[1], ACROSS))
+        shape = sizes | {"LINES": tiles(grid[0], strips), "COLUMNS": columns}
+        mix = call("leff.kernels:mix", programs, arguments, warps, 2, **shape)
+        tactics.append(Tactic([mix], loads, only_sm=only_sm))
+    return tactics
+
+
+def _fused_tactics(
+    projection: Product, arguments: Arguments, sizes: Sizes, grid: Size
+) -> list[Tactic]:
+    """For an Orin, where a launch costs a fifth of a narrow block's mixing and projection."""
+    if projection.padded > WIDEST_FUSED:
+        return []
+    fused = call(
+        "leff.kernels:mix_and_project",
+        (tiles(grid[0], 2) * tiles(grid[1], ACROSS) + 1, 1),
+        arguments,
+        8,
+        1,  # a pipeline would bring each of the three shifted reads from the L2 cache
+        **sizes,
+        GELU=projection.constants["GELU"],
+        LINES=2,
+        COLUMN_PARTS=powers_of_two(projection.padded),
+        STEP=dividing(projection.depth, 128),
+    )
+    return [Tactic([fused], only_sm=ORIN)]
 
 
 def _operand(project: PackedLayer) -> np.ndarray:

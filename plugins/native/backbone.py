@@ -1,5 +1,6 @@
 """Recognises convolutions with what follows them, pooling, and changes of type."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from tokenrt.plugins.native.typed import TypedGraph, Walk, Wired, attributes, ha
 from tokenrt.plugins.steps.stem import CHANNELS, POOLING
 
 PLAIN = {"dilations": [1, 1], "auto_pad": b"NOTSET"}
+WIDEST_PADDED_WINDOW = 15  # `convolve` marks a window's padding with a bit for each line and column
 
 
 def geometry(graph: TypedGraph, node: NodeProto) -> tuple[int, int, int] | None:
@@ -59,6 +61,8 @@ def convolution(graph: TypedGraph, node: NodeProto) -> Wired | None:
     constants, walk, inputs = graph.layer(node, "conv"), graph.walk(node), [node.input[0]]
     if not constants or constants["conv.weight"].shape[1] % 32:
         return None
+    if shape[2] and shape[0] > WIDEST_PADDED_WINDOW:
+        return None
     add = walk.peek("Add")
     if add and graph.constant(other := walk.other_input(add)) is None:
         is_same = graph.read(other).stored == graph.read(walk.tensor).stored
@@ -93,6 +97,21 @@ def max_pool(graph: TypedGraph, node: NodeProto) -> Wired | None:
         if to_int8 is None or not np.allclose(to_int8[0] * scale, 1):
             return None
     return graph.wire("MaxPool", walk, node.input[:1], {})
+
+
+def with_pooled_stem(ops: list[Wired], outputs: Collection[str]) -> list[Wired]:
+    """A stem that only a pooling reads takes that in, so that one kernel can do both."""
+    first = next((op for op in ops if op.node.kind == "Stem"), None)
+    if first is None or first.outputs[0] in outputs:
+        return ops
+    readers = [op for op in ops if first.outputs[0] in (each.stored for each in op.inputs)]
+    if [op.node.kind for op in readers] != ["MaxPool"]:
+        return ops
+    (pool,) = readers
+    settings = {**first.node.attributes, "pooled": True}
+    node = replace(first.node, attributes=settings, output=pool.node.output)
+    both = replace(first, node=node, outputs=pool.outputs, covers=[*first.covers, *pool.covers])
+    return [both if op is first else op for op in ops if op is not pool]
 
 
 def mean(graph: TypedGraph, node: NodeProto) -> Wired | None:

@@ -3,8 +3,15 @@
 import triton
 import triton.language as tl
 
-from tokenrt.plugins.map_kernels import SLOTS, load_map, token_shares
-from tokenrt.plugins.steps.element_kernels import as_stored, await_inputs, gain_and_shift
+from tokenrt.plugins.map_kernels import SLOTS, token_shares
+from tokenrt.plugins.steps.element_kernels import (
+    ROUNDER,
+    as_stored,
+    await_inputs,
+    clamped_int8,
+    gain_and_shift,
+    widened,
+)
 
 
 @triton.jit
@@ -83,7 +90,7 @@ def decode_level(
     values += image * VALUE_IMAGE + tokens[:, None] * VALUE_ROW
     for start in range(0, DEPTH, STEP):
         steps = start + tl.arange(0, STEP)
-        x = load_map(source + rows * DEPTH + steps[None, :])
+        x = widened(tl.load(source + rows * DEPTH + steps[None, :]), SM)
         weights = tl.load(lateral + columns[None, :] * DEPTH + steps[:, None])
         sums, logits = tl.dot(x, weights, sums), tl.dot(x, tl.load(keys + steps[:, None]), logits)
         updates = tl.dot(tl.load(values + steps[None, :]), weights, updates)
@@ -94,12 +101,11 @@ def decode_level(
     if coarse is not None:
         coarse += image * (HEIGHT * WIDTH // 4) * N + columns[None, :]
         total += enlarged(coarse, pixels, HEIGHT // 2, WIDTH // 2, N, 2, tl.float16)
-    result = total.to(tl.float32)
-    if RELU:
-        result = tl.maximum(result, 0.0)
     if out.dtype.element_ty == tl.int8:
-        result *= gain
-    tl.store(out + rows * N + columns[None, :], as_stored(result, out), wanted < HEIGHT * WIDTH)
+        total = clamped_int8(total.to(tl.float32) * gain + ROUNDER, 0 if RELU else -128, SM)
+    elif RELU:
+        total = tl.maximum(total, 0.0)
+    tl.store(out + rows * N + columns[None, :], total, wanted < HEIGHT * WIDTH)
 
 
 @triton.jit

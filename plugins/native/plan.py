@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tokenrt.fused import FusedNode
+from tokenrt.kernels.targets import ORIN
 from tokenrt.plugins.planning import (
     ANY,
     BUSY,
@@ -25,24 +26,31 @@ from tokenrt.plugins.planning import (
 from tokenrt.plugins.projector.plan import token_sizes
 from tokenrt.plugins.steps.layers import PackedLayer, norm_of
 from tokenrt.plugins.steps.products import (
-    MAP_TILES,
     Finish,
     Windows,
     convolution,
     linear,
     normalised_linear,
 )
-from tokenrt.plugins.steps.stem import max_pool, stem_layer, stem_step
+from tokenrt.plugins.steps.stem import max_pool, stem_layer, stem_steps
+from tokenrt.plugins.steps.tiles import MAP_TILES
 from tokenrt.plugins.tokenizer.plan import tokenize
 
-LEVEL_SHAPES = ((16, (IDLE[0], BUSY[1])), (32, BUSY), (64, LOADED))  # rows, and what they suit
+# Rows, the loads that they suit, and the one GPU that they are for.
+LEVEL_SHAPES = (
+    (16, (IDLE[0], BUSY[1]), None),
+    (32, BUSY, None),
+    (64, LOADED, None),
+    (128, (200, ANY[1]), ORIN),
+)
 CLASS_MAP_SHAPES = ((512, (0, 200)), (2048, (FULL[0], ANY[1])))  # pixels, and what they suit
 
 
 def stem(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     height, width, _ = node.inputs[0].shape
     layer, finish = _to_stored(node, stem_layer(node)), Finish(relu=bool(node.attributes["relu"]))
-    stem_step(planner, layer, inputs[0], (height, width), output, finish)
+    is_pooled = bool(node.attributes.get("pooled"))
+    stem_steps(planner, layer, inputs[0], (height, width), output, finish, is_pooled)
 
 
 def convolve(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
@@ -85,7 +93,7 @@ def tokenizers(planner: Planner, node: FusedNode, inputs: list[View], output: Vi
     joined = np.concatenate(list(map(np.multiply, filters, scales)), 1)
     weight = np.concatenate(list(map(np.multiply, weights, scales)))
     blocks = planner.scratch(output.rows, tiles(len(weight), 128) * 128)
-    tokenize(planner, inputs, planner.constant(joined), blocks)
+    tokenize(planner, inputs, planner.constant(joined.astype(np.float16)), blocks)
     # Each output's weights are brought near 1, where FP16 keeps all their digits.
     weight = np.pad(weight, ((0, blocks.width - len(weight)), (0, 0))).T
     size, nothing = 2.0 ** np.frexp(np.abs(weight).max(1))[1], np.zeros(blocks.width)
@@ -110,7 +118,7 @@ def level(planner: Planner, node: FusedNode, inputs: list[View], output: View) -
         "out": output,
     }
     tactics = []
-    for rows, loads in LEVEL_SHAPES:
+    for rows, loads, only_sm in LEVEL_SHAPES:
         decode = call(
             "native.kernels:decode_level",
             (tiles(source.rows, rows), 1),
@@ -126,7 +134,7 @@ def level(planner: Planner, node: FusedNode, inputs: list[View], output: View) -
             ROWS=rows,
             STEP=dividing(depth, min(128, 8192 // output.width)),
         )
-        tactics.append(Tactic([decode], loads))
+        tactics.append(Tactic([decode], loads, only_sm=only_sm))
     planner.steps.append(Step(source.rows, tactics))
 
 

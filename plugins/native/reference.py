@@ -65,16 +65,19 @@ def _taps(role: str, shape: Shape, int8: bool) -> Arrays:
     return layer | {f"{role}.weight": layer[f"{role}.weight"].T.reshape(shape)}
 
 
-def stem(size: Shape, int8: bool) -> Case:
+def stem(size: Shape, int8: bool, pooled: bool = False) -> Case:
     def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Tensor:
         y = (inputs[0].permute(0, 3, 1, 2) - constants["pixels.centre"]) * constants["pixels.scale"]
-        return F.conv2d(*operands(y, constants, "stem"), constants["stem.bias"], 2, 3).relu()
+        y = F.conv2d(*operands(y, constants, "stem"), constants["stem.bias"], 2, 3).relu()
+        return F.max_pool2d(y, 3, 2, 1) if pooled else y
 
     constants = _taps("stem", (64, 3, 7, 7), int8)
     constants["pixels.centre"] = np.array([103.5, 116.3, 123.7], np.float16).reshape(3, 1, 1)
     constants["pixels.scale"] = np.array(1 / 64, np.float16)
-    output = Port((64, size[0] // 2, size[1] // 2), TYPES[int8])
-    return _case("Stem", [Port((*size, 3), "uint8")], output, constants, reference, relu=True)
+    shrink = 4 if pooled else 2
+    image, output = Port((*size, 3), "uint8"), (64, size[0] // shrink, size[1] // shrink)
+    stored = Port(output, TYPES[int8])
+    return _case("Stem", [image], stored, constants, reference, relu=True, pooled=pooled)
 
 
 def convolution(shape: Shape, outputs: int, side: int, stride: int, int8: tuple[bool, ...]) -> Case:
@@ -216,7 +219,8 @@ def cases() -> list[Case]:
     maps: list[Shape] = [(64 << at, 88 >> at, 120 >> at) for at in range(4)]
     found = []
     for int8 in (False, True):
-        found += [stem((352, 480), int8), max_pool((64, 46, 62), int8)]
+        found += [stem((352, 480), int8, pooled=True), stem((62, 90), int8)]
+        found += [max_pool((64, 46, 62), int8)]
         found += [convolution(shape, shape[0], 3, 1, (int8,) * 3) for shape in maps]
         found += [convolution(maps[2], 512, side, 2, (int8, int8)) for side in (1, 3)]
         found += [convolution(maps[0], 11, 1, 1, (int8, False))]

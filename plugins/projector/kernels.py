@@ -35,7 +35,7 @@ def project_tokens(
     slots = tl.arange(0, SLOTS)
     tokens = tl.minimum(slots, TOKENS - 1)
     logits = token_logits(
-        features + rows, keys + image * KEY_IMAGE, TOKENS, CHANNELS, KEY_ROW, STEP
+        features + rows, keys + image * KEY_IMAGE, TOKENS, CHANNELS, KEY_ROW, STEP, SM
     )
     if bias is not None:
         logits += tl.load(bias + image * TOKENS + tokens).to(tl.float32)

@@ -1,9 +1,12 @@
 """Attention from its queries, keys and values to the residual add."""
 
+from dataclasses import replace
 from math import e, log2
+from typing import Any
 
 import numpy as np
 
+from tokenrt.kernels.targets import ORIN
 from tokenrt.plugins.planning import (
     ANY,
     BUSY,
@@ -16,6 +19,7 @@ from tokenrt.plugins.planning import (
     View,
     call,
     power_of_two,
+    powers_of_two,
     tiles,
 )
 from tokenrt.plugins.steps.layers import PackedLayer
@@ -23,6 +27,7 @@ from tokenrt.plugins.steps.products import FEW_ROWS, Finish, linear
 
 # (queries, keys, stages, what it suits)
 SHAPES = ((64, 128, 3, IDLE), (64, 64, 2, BUSY), (128, 64, 2, BUSY), (128, 32, 3, FULL))
+MOST_HELD_KEYS = 224  # whose logits fit in a thread's registers
 
 
 def in_base_two(layer: PackedLayer, queries: int) -> PackedLayer:
@@ -43,7 +48,7 @@ def attend_and_project(
     mixed, head = planner.scratch(queries.rows, queries.width, project.dtype), keys.width // heads
     operand = planner.constant(project.operand) if project.dtype == "int8" else None
 
-    def tactic(kernel: str, loads: Loads, warps: int, stages: int, **shape: int) -> Tactic:
+    def tactic(kernel: str, loads: Loads, warps: int, stages: int, **shape: Any) -> Tactic:
         attend = call(
             f"steps.attention_kernels:{kernel}",
             (tiles(queries.rows, shape["ROWS"]), heads),
@@ -72,5 +77,10 @@ def attend_and_project(
     # Only in the shape that was measured: with 4 warps it faulted on the GPU under Triton 3.6.
     if head == 64 and 128 < keys.rows <= 256:
         tactics.insert(0, tactic("attend_once", IDLE, 8, 2, ROWS=16, KEYS=256))
+    if keys.rows <= MOST_HELD_KEYS:
+        rows = min(128, max(16, power_of_two(queries.rows)))
+        parts = powers_of_two(tiles(keys.rows, 16) * 16)
+        whole = tactic("attend_in_parts", ANY, rows // 16, 1, ROWS=rows, KEY_PARTS=parts)
+        tactics.append(replace(whole, only_sm=ORIN))
     planner.steps.append(Step(keys.rows, tactics))
     linear(planner, project, mixed, out, Finish(residual=residual))

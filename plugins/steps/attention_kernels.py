@@ -7,7 +7,13 @@ Queries, keys and values are FP16, each with its own distance between rows. `out
 import triton
 import triton.language as tl
 
-from tokenrt.plugins.steps.element_kernels import as_stored, await_inputs, gain_and_shift
+from tokenrt.plugins.steps.element_kernels import (
+    as_operand,
+    as_stored,
+    await_inputs,
+    gain_and_shift,
+    in_parts,
+)
 
 
 @triton.jit
@@ -35,6 +41,28 @@ def attend_keys(
     answers = tl.load(values + rows * VALUE_ROW)
     mixed = tl.dot(shares.to(tl.float16), answers, mixed * decay[:, None])
     return new_peak, total * decay + tl.sum(shares, 1), mixed
+
+
+@triton.jit
+def store_answers(
+    mixed: tl.tensor,  # (ROWS, HEAD), not yet divided by `total`
+    total: tl.tensor,
+    operand: tl.tensor,
+    out: tl.tensor,
+    image: tl.tensor,
+    tokens: tl.tensor,
+    channels: tl.tensor,
+    ASKING: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    mixed *= (1 / total)[:, None]
+    if operand is not None:  # loaded only now: held from the start, it would cost occupancy
+        gain, shift = gain_and_shift(operand, channels, WIDTH)
+        answers = as_operand(mixed, gain, shift, out, SM)
+    else:
+        answers = mixed.to(tl.float16)
+    tl.store(out + (image * ASKING + tokens) * WIDTH + channels, answers, tokens < ASKING)
 
 
 @triton.jit
@@ -76,12 +104,51 @@ def attend(
         peak, total, mixed = attend_keys(
             asking, keys, values, first, peak, total, mixed, TOKENS, KEY_ROW, VALUE_ROW, KEYS, False
         )
-    mixed *= (1 / total)[:, None]
-    if operand is not None:  # loaded only now: held through the loop, it would cost occupancy
-        gain, shift = gain_and_shift(operand, channels, WIDTH)
-        mixed = mixed * gain + shift
-    places = out + (image * ASKING + tokens) * WIDTH + channels
-    tl.store(places, as_stored(mixed, out), tokens < ASKING)
+    store_answers(mixed, total, operand, out, image, tokens, channels, ASKING, WIDTH, SM)
+
+
+@triton.jit
+def attend_in_parts(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    operand: tl.tensor,
+    out: tl.tensor,
+    early: tl.tensor,
+    SM: tl.constexpr,
+    ASKING: tl.constexpr,
+    TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEAD: tl.constexpr,
+    QUERY_IMAGE: tl.constexpr,
+    QUERY_ROW: tl.constexpr,
+    KEY_ROW: tl.constexpr,
+    VALUE_ROW: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEY_PARTS: tl.constexpr,  # powers of two, of which only the last may pass TOKENS
+) -> None:
+    """All of a row's logits stay in registers, so its peak is known and nothing is scaled again."""
+    image, channels = tl.program_id(2), tl.program_id(1) * HEAD + tl.arange(0, HEAD)
+    tokens, others = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], in_parts(0, KEY_PARTS)
+    await_inputs(early, SM)
+    queries += image * QUERY_IMAGE + channels[None, :]
+    keys += image * TOKENS * KEY_ROW + channels[None, :]
+    values += image * TOKENS * VALUE_ROW + channels[None, :]
+    asking = tl.load(queries + tl.minimum(tokens, ASKING - 1) * QUERY_ROW)
+    peak, rows, logits = tl.full((ROWS,), float("-inf"), tl.float32), (), ()
+    for part in tl.static_range(len(KEY_PARTS)):
+        rows += (tl.minimum(others[part], TOKENS - 1)[:, None],)
+        own = tl.dot(asking, tl.trans(tl.load(keys + rows[part] * KEY_ROW)))
+        if part == len(KEY_PARTS) - 1:
+            own = tl.where(others[part] < TOKENS, own, float("-inf"))
+        peak = tl.maximum(peak, tl.max(own, 1))
+        logits += (own,)
+    mixed, total = tl.zeros((ROWS, HEAD), tl.float32), tl.zeros((ROWS,), tl.float32)
+    for part in tl.static_range(len(KEY_PARTS)):
+        shares = tl.exp2(logits[part] - peak[:, None])
+        total += tl.sum(shares, 1)
+        mixed = tl.dot(shares.to(tl.float16), tl.load(values + rows[part] * VALUE_ROW), mixed)
+    store_answers(mixed, total, operand, out, image, tokens, channels, ASKING, WIDTH, SM)
 
 
 @triton.jit

@@ -7,6 +7,10 @@ PTX and takes each piece's plain twin. `gpu-check` compares the twins.
 import triton
 import triton.language as tl
 
+# From 1024 to 2048, FP16 holds the whole numbers and nothing else. So a value that has this added
+# is rounded half to even, as ONNX does, on becoming FP16, and its low byte is then the INT8.
+ROUNDER = tl.constexpr(1536.0)
+
 
 @triton.jit
 def await_inputs(early: tl.tensor, SM: tl.constexpr) -> None:
@@ -26,6 +30,16 @@ def row_starts(
         return rows[:, None] * ROW
     else:
         return (rows // TOKENS * IMAGE + rows % TOKENS * ROW)[:, None]
+
+
+@triton.jit
+def in_parts(first: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """Consecutive indices from `first`, as one tensor for each length in PARTS."""
+    parts = ()
+    for at in tl.static_range(len(PARTS)):
+        parts += (first + tl.arange(0, PARTS[at]),)
+        first += PARTS[at]
+    return parts
 
 
 @triton.jit
@@ -70,8 +84,36 @@ def add_products(
 
 
 @triton.jit
+def computed_once(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """`x`, computed in the layout that it was loaded in.
+
+    Triton would otherwise compute it in a product's layout: byte by byte, and again in each warp.
+    """
+    if SM > 0:  # a move, which ptxas removes; Triton leaves an impure one where it is
+        PACKED: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, PACKED)
+    else:
+        return x
+
+
+@triton.jit
 def as_fp16(x: tl.tensor) -> tl.tensor:
     return x.to(tl.float16).to(tl.float32)
+
+
+@triton.jit
+def widened(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """INT8 as FP16, four at a time: each byte becomes the low bits of 1024. FP16 passes through."""
+    if x.dtype == tl.int8 and SM > 0:
+        return tl.inline_asm_elementwise(
+            """{.reg .b32 t, p, q, offset;
+            mov.b32 offset, 0x64806480; xor.b32 t, $2, 0x80808080;
+            prmt.b32 p, t, 0x64646464, 0x4140; sub.f16x2 $0, p, offset;
+            prmt.b32 q, t, 0x64646464, 0x4342; sub.f16x2 $1, q, offset;}""",
+            "=r,=r,r", [x], tl.float16, True, 4,
+        )  # fmt: skip
+    else:
+        return x.to(tl.float16)
 
 
 @triton.jit
@@ -84,8 +126,35 @@ def as_stored(x: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_operand(
+    x: tl.tensor, gain: tl.tensor, shift: tl.tensor, like: tl.tensor, SM: tl.constexpr
+) -> tl.tensor:
+    """`x * gain + shift`, as what `like` points to."""
+    if like.dtype.element_ty == tl.int8:
+        return clamped_int8(x * gain + (shift + ROUNDER), -128, SM)
+    else:
+        return (x * gain + shift).to(like.dtype.element_ty)
+
+
+@triton.jit
+def clamped_int8(steps: tl.tensor, LOWEST: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """FP32 values that have ROUNDER added, as INT8 from LOWEST to 127. It works on FP16 pairs."""
+    if SM > 0:
+        lowest = tl.full(steps.shape, ROUNDER + LOWEST, tl.float16)
+        return tl.inline_asm_elementwise(
+            """{.reg .b32 hi, p, q;
+            mov.b32 hi, 0x667F667F;
+            max.f16x2 p, $1, $3; min.f16x2 p, p, hi; max.f16x2 q, $2, $4; min.f16x2 q, q, hi;
+            prmt.b32 $0, p, q, 0x6420;}""",
+            "=r,r,r,r,r", [steps.to(tl.float16), lowest], tl.int8, True, 4,
+        )  # fmt: skip
+    else:
+        return (tl.clamp(as_fp16(steps), ROUNDER + LOWEST, ROUNDER + 127) - ROUNDER).to(tl.int8)
+
+
+@triton.jit
 def pairs_to_int8(x: tl.tensor, gain: tl.tensor, shift: tl.tensor, SM: tl.constexpr) -> tl.tensor:
-    """`x * gain + shift` on FP16 pairs. With 1536 added to `shift`, the low byte is the INT8."""
+    """`x * gain + shift` on FP16 pairs. `shift` has ROUNDER added."""
     if SM > 0:
         return tl.inline_asm_elementwise(
             """{.reg .b32 lo, hi, p, q;
@@ -98,7 +167,7 @@ def pairs_to_int8(x: tl.tensor, gain: tl.tensor, shift: tl.tensor, SM: tl.conste
         )  # fmt: skip
     else:
         steps = as_fp16(x.to(tl.float32) * gain.to(tl.float32) + shift.to(tl.float32))
-        return (tl.clamp(steps, 1408.0, 1663.0) - 1536).to(tl.int8)
+        return (tl.clamp(steps, ROUNDER - 128, ROUNDER + 127) - ROUNDER).to(tl.int8)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tokenrt.plugins.steps.element_kernels import (
-    as_stored,
+    as_operand,
     await_inputs,
     gain_and_shift,
     row_starts,
@@ -25,12 +25,15 @@ def unrepeated(
 
 
 @triton.jit
-def standardised(
+def normalised(
     starts: tl.tensor,  # (ROWS, 1) pointers
+    affine: tl.tuple,  # the first tile's gain and shift, and the second's
+    like: tl.tensor,  # points to the type that is wanted
     WIDTH: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     EPSILON: tl.constexpr,
+    SM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     c0, c1 = tl.arange(0, FIRST)[None, :], WIDTH - SECOND + tl.arange(0, SECOND)[None, :]
     x0, x1 = tl.load(starts + c0).to(tl.float32), tl.load(starts + c1).to(tl.float32)
@@ -38,7 +41,10 @@ def standardised(
     x0, x1 = x0 - mean, x1 - mean
     squares = tl.sum(x0 * x0, 1) + tl.sum(unrepeated(x1 * x1, c1, WIDTH, FIRST, SECOND), 1)
     scale = tl.rsqrt(squares / WIDTH + EPSILON)[:, None]
-    return x0 * scale, x1 * scale
+    return (
+        as_operand(x0 * scale, affine[0], affine[1], like, SM),
+        as_operand(x1 * scale, affine[2], affine[3], like, SM),
+    )
 
 
 @triton.jit
@@ -60,13 +66,12 @@ def normalise(
     wanted = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     real, rows = wanted[:, None] < batch * TOKENS, tl.minimum(wanted, batch * TOKENS - 1)
     c0, c1 = tl.arange(0, FIRST), WIDTH - SECOND + tl.arange(0, SECOND)
-    gain0, shift0 = gain_and_shift(norm, c0, WIDTH)
-    gain1, shift1 = gain_and_shift(norm, c1, WIDTH)
+    affine = gain_and_shift(norm, c0, WIDTH) + gain_and_shift(norm, c1, WIDTH)
     await_inputs(early, SM)
     source += row_starts(rows, TOKENS, WIDTH, SOURCE_IMAGE)
-    unit0, unit1 = standardised(source, WIDTH, FIRST, SECOND, EPSILON)
-    tl.store(out + rows[:, None] * WIDTH + c0, as_stored(unit0 * gain0 + shift0, out), real)
-    tl.store(out + rows[:, None] * WIDTH + c1, as_stored(unit1 * gain1 + shift1, out), real)
+    x0, x1 = normalised(source, affine, out, WIDTH, FIRST, SECOND, EPSILON, SM)
+    tl.store(out + rows[:, None] * WIDTH + c0, x0, real)
+    tl.store(out + rows[:, None] * WIDTH + c1, x1, real)
 
 
 @triton.jit

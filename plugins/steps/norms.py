@@ -11,9 +11,13 @@ def halves(width: int) -> dict[str, int]:
     return {"FIRST": first, "SECOND": power_of_two(max(NARROWEST_TILE, width - first))}
 
 
-def normalise(source: View, norm: View, out: View, epsilon: float, idle: bool) -> Call:
+def normalise(
+    source: View, norm: View, out: View, epsilon: float, idle: bool, for_orin: bool = False
+) -> Call:
     if source.width > 1024:
         rows, warps = 1, 8
+    elif for_orin:  # four rows to a warp repay its loading the gains
+        rows, warps = (4 if source.width > 256 else 8), 1
     elif source.width > 256:
         rows, warps = (2, 2) if idle else (4, 4)
     else:

@@ -1,174 +1,17 @@
-"""Convolutions and linear layers as steps, with the tile shapes that they are offered in."""
+"""Convolutions and linear layers as steps, with the tactics that they are offered in."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from math import inf
+from dataclasses import replace
 
-import numpy as np
-
-from tokenrt.plugins.planning import (
-    ANY,
-    BATCH,
-    BUSY,
-    FULL,
-    IDLE,
-    LOADED,
-    Call,
-    Constant,
-    Loads,
-    Planner,
-    Step,
-    Tactic,
-    View,
-    call,
-    dividing,
-    tiles,
-)
+from tokenrt.kernels.targets import ORIN
+from tokenrt.plugins.planning import ANY, IDLE, Loads, Planner, Step, Tactic, View
+from tokenrt.plugins.steps import jetson
 from tokenrt.plugins.steps.layers import PackedLayer
-from tokenrt.plugins.steps.norms import halves, normalise
+from tokenrt.plugins.steps.norms import normalise
+from tokenrt.plugins.steps.product import Finish, Product, Windows
+from tokenrt.plugins.steps.tiles import LARGE_TILES, SMALL_TILES, Tile
 
 FEW_ROWS = 16  # an image's: class tokens, whose steps are too short to be worth a choice
-LONGEST_ROW_AT_ONCE = 1536  # bytes; a loop-free product holds 48 of them in shared memory
-
-
-@dataclass(frozen=True)
-class Tile:
-    rows: int
-    columns: int
-    loads: Loads
-    warps: int = 4
-    stages: int = 3
-    step: int = 128  # at most this many operands at a time at INT8, and half as many at FP16
-
-
-SMALL_TILES = (Tile(64, 64, IDLE, stages=4), Tile(32, 32, IDLE, stages=4, step=256))
-LARGE_TILES = (
-    Tile(128, 64, LOADED),
-    Tile(64, 128, LOADED),
-    Tile(64, 64, LOADED),
-    Tile(128, 128, FULL, warps=8),  # with 4, Triton 3.9 spills
-    Tile(32, 64, BUSY, warps=2),
-)
-STEM_TILES = (Tile(128, 64, ANY), Tile(256, 64, (2000, inf), warps=8))
-MAP_TILES = (
-    Tile(64, 32, IDLE, stages=4, step=512),
-    SMALL_TILES[1],
-    Tile(128, 64, LOADED),
-    Tile(64, 64, BUSY, stages=4),
-    Tile(64, 64, FULL),
-    Tile(128, 128, FULL, warps=8),
-)
-PATCH_TILES = (Tile(16, 32, IDLE, stages=4, step=512), LARGE_TILES[0], Tile(64, 64, FULL))
-
-
-@dataclass(frozen=True)
-class Windows:
-    """Where a convolution's windows lie in a channel-last map."""
-
-    height: int
-    width: int
-    stride: int = 1
-    pad: int = 0
-    lead: int = 0  # rows of the output that come before the first window's
-
-
-@dataclass(frozen=True)
-class Finish:
-    """What follows a layer's bias, in this order."""
-
-    gelu: bool = False
-    residual: View | None = None
-    residual_gain: np.ndarray | None = None
-    relu: bool = False
-    then: PackedLayer | None = None  # the layer whose operand the result is
-
-
-class Product:
-    """One layer with its output."""
-
-    def __init__(self, planner: Planner, layer: PackedLayer, out: View, finish: Finish) -> None:
-        self.layer, self.out, self.depth = layer, out, layer.weight[0].size
-        self.padded = 16 if layer.outputs <= 16 else tiles(layer.outputs, 32) * 32
-        residual, then = finish.residual, finish.then
-
-        def constant(array: np.ndarray | None, dtype: str = "float32") -> View | None:
-            """Padded to whole tiles of columns."""
-            if array is None:
-                return None
-            rows = array.reshape(layer.outputs, -1).astype(dtype)
-            return planner.constant(np.pad(rows, ((0, self.padded - layer.outputs), (0, 0))))
-
-        self.arguments = {
-            "weight": constant(layer.weight, layer.dtype),
-            "scale": constant(layer.scale),
-            "bias": constant(layer.bias),
-            "operand": planner.constant(then.operand) if then and then.dtype == "int8" else None,
-            "residual": residual,
-            "residual_gain": constant(finish.residual_gain),
-            "out": out,
-            "batch": BATCH,
-        }
-        is_shared = not residual or residual.buffer.space == "constants"
-        self.constants: dict[str, Constant] = {
-            "TOKENS": out.rows,
-            "K": self.depth,
-            "N": out.row,  # a map's padding gets zeros, so that its stores stay wide
-            "PADDED_N": self.padded,
-            "GELU": finish.gelu,
-            "RELU": finish.relu,
-            "RESIDUAL_IMAGE": 0 if is_shared or not residual else residual.image,
-            "OUT_IMAGE": out.image,
-        }
-
-    def looped(self, source: View, tile: Tile, windows: Windows | None = None) -> Tactic:
-        windows, size = windows or Windows(1, source.rows), np.dtype(self.layer.dtype).itemsize
-        side = self.layer.weight.shape[2] if self.layer.weight.ndim == 4 else 1
-        runs, columns = side if windows.pad else 1, dividing(self.padded, tile.columns)
-        step = dividing(run := side // runs * source.width, tile.step // size)
-        convolve = call(
-            "steps.product_kernels:convolve",
-            (self.padded // columns, self.out.rows),
-            {"source": source, **self.arguments},
-            tile.warps,
-            tile.stages,
-            **self.constants,
-            SOURCE_IMAGE=source.image,
-            LEAD=windows.lead,
-            WINDOWS=(windows.width + 2 * windows.pad - side) // windows.stride + 1,
-            HEIGHT=windows.height,
-            WIDTH=windows.width,
-            CHANNELS=source.width,
-            STRIDE=windows.stride,
-            PAD=windows.pad,
-            DEPTH=run,
-            RUNS=runs,
-            ROWS=tile.rows,
-            COLUMNS=columns,
-            STEP=step,
-        )
-        return Tactic([convolve], tile.loads, (tile.rows + columns) * step * size * tile.stages)
-
-    def at_once(
-        self, source: View, columns: int, norm: View | None = None, epsilon: float = 0
-    ) -> Call:
-        columns = dividing(self.padded, columns)
-        return call(
-            "steps.product_kernels:project_once",
-            (self.padded // columns, self.out.rows),
-            {"source": source, "norm": norm, **self.arguments},
-            8 if norm else 4,
-            2,
-            **self.constants,
-            **halves(self.depth),
-            SOURCE_IMAGE=source.image,
-            EPSILON=epsilon,
-            ROWS=16,
-            COLUMNS=columns,
-        )
-
-    @property
-    def fits_at_once(self) -> bool:
-        return self.depth * np.dtype(self.layer.dtype).itemsize <= LONGEST_ROW_AT_ONCE
 
 
 def convolution(
@@ -181,22 +24,29 @@ def convolution(
     finish: Finish,
 ) -> None:
     product = Product(planner, layer, out, finish)
-    planner.steps.append(Step(out.rows, [product.looped(source, each, windows) for each in shapes]))
+    shapes = [*shapes, *jetson.product_tiles(product, source)]
+    tactics = [product.looped(source, each, windows) for each in shapes]
+    planner.steps.append(Step(out.rows, [*tactics, *jetson.sliding(product, source, windows)]))
 
 
 def linear(
     planner: Planner, layer: PackedLayer, source: View, out: View, finish: Finish, few: bool = False
 ) -> None:
     """`source` is the layer's operand already. `few` rows are not worth a choice."""
-    product = Product(planner, layer, out, finish)
+    tactics = linear_tactics(Product(planner, layer, out, finish), source, few)
+    planner.steps.append(Step(out.rows, tactics))
+
+
+def linear_tactics(product: Product, source: View, few: bool = False) -> list[Tactic]:
     once = [Tactic([product.at_once(source, 32)], IDLE)] if product.fits_at_once else []
     deep = product.looped(source, SMALL_TILES[1])
-    if few or out.rows <= FEW_ROWS:
-        tactics = [Tactic((once or [deep])[0].calls)]
-    else:
-        tactics = [*once, *[deep] * (not once or product.depth > 768)]
-        tactics += [product.looped(source, each) for each in LARGE_TILES]
-    planner.steps.append(Step(out.rows, tactics))
+    if few or product.out.rows <= FEW_ROWS:
+        streaming = [product.looped(source, each) for each in jetson.streaming_tiles(product)]
+        return [Tactic((once or [deep])[0].calls), *streaming]
+    if not once or product.depth > 768:
+        once.append(deep)
+    shapes = [*LARGE_TILES, *jetson.product_tiles(product, source)]
+    return [*once, *(product.looped(source, each) for each in shapes)]
 
 
 def normalised_linear(
@@ -213,7 +63,7 @@ def normalised_linear(
     operand = planner.scratch(source.rows, source.width, layer.dtype)
 
     def apart(tile: Tile) -> Tactic:
-        first = normalise(source, norm, operand, epsilon, tile.loads == IDLE)
+        first = normalise(source, norm, operand, epsilon, tile.loads == IDLE, tile.only_sm == ORIN)
         second = product.looped(operand, tile)
         return replace(second, calls=[first, *second.calls])
 
@@ -225,10 +75,14 @@ def normalised_linear(
         tactics = [
             together(32, ANY) if source.width <= 768 else Tactic(apart(SMALL_TILES[1]).calls)
         ]
-    elif source.width <= 256:
-        tactics = [together(64, IDLE), together(128, IDLE), *map(apart, LARGE_TILES)]
+        tactics += map(apart, jetson.streaming_tiles(product))
     else:
-        tactics = list(map(apart, (*SMALL_TILES, *LARGE_TILES)))
+        if source.width <= 256:
+            tactics = [together(64, IDLE), together(128, IDLE)]
+        else:
+            tactics = list(map(apart, SMALL_TILES))
+        tactics += map(apart, (*LARGE_TILES, *jetson.product_tiles(product, operand)))
+        tactics += jetson.by_rows(product, source, norm, epsilon)
     planner.steps.append(Step(out.rows, tactics))
 
 

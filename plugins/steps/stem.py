@@ -5,9 +5,22 @@ from dataclasses import replace
 import numpy as np
 
 from tokenrt.fused import FusedNode
-from tokenrt.plugins.planning import BATCH, BUSY, FULL, IDLE, Planner, Step, Tactic, View, call
+from tokenrt.plugins.planning import (
+    BATCH,
+    BUSY,
+    FULL,
+    IDLE,
+    Planner,
+    Step,
+    Tactic,
+    View,
+    call,
+    chained,
+)
+from tokenrt.plugins.steps import jetson
 from tokenrt.plugins.steps.layers import PackedLayer
-from tokenrt.plugins.steps.products import STEM_TILES, Finish, Windows, convolution
+from tokenrt.plugins.steps.product import Finish, Product, Windows
+from tokenrt.plugins.steps.tiles import STEM_TILES
 from tokenrt.preprocess import Size
 
 CHANNELS = (32, 64, 128)
@@ -20,28 +33,47 @@ def stem_layer(node: FusedNode) -> PackedLayer:
     return PackedLayer.read(node, "stem").after(scale, -centre.astype(np.float64) * scale)
 
 
-def stem_step(
-    planner: Planner, stem: PackedLayer, images: View, size: Size, out: View, finish: Finish
+def stem_steps(
+    planner: Planner,
+    stem: PackedLayer,
+    images: View,
+    size: Size,
+    out: View,
+    finish: Finish,
+    is_pooled: bool,
 ) -> None:
     windows = Windows(size[0] // 2 + 3, size[1] // 2 + 3)
     blocks = planner.scratch(windows.height * windows.width, 16, stem.dtype)
-    operand = planner.constant(np.tile(np.pad(stem.operand, ((0, 0), (0, 1))), 4))
+    operand = planner.constant(np.pad(stem.operand, ((0, 0), (0, 1))))
     lay_out = call(
         "steps.stem_kernels:lay_out_pixels",
         (1, blocks.rows),
         {"images": images, "operand": operand, "out": blocks, "batch": BATCH},
         HEIGHT=size[0],
         WIDTH=size[1],
-        ROWS=64,
+        ROWS=128,
     )
     planner.steps.append(Step(blocks.rows, [Tactic([lay_out])]))
     # (8, 8) taps of 4 colours, as (4, 4) taps of 2x2 blocks.
     taps = np.pad(stem.weight, ((0, 0), (0, 1), (0, 1), (0, 1))).reshape(-1, 4, 2, 4, 2, 4)
     stem = replace(stem, weight=taps.swapaxes(2, 3).reshape(-1, 4, 4, 16))
-    convolution(planner, stem, blocks, out, windows, STEM_TILES, finish)
+    features = planner.scratch(4 * out.rows, out.width, out.dtype) if is_pooled else out
+    product = Product(planner, stem, features, finish)
+    tactics = [product.looped(blocks, tile, windows) for tile in STEM_TILES]
+    if is_pooled:
+        map_size = size[0] // 2, size[1] // 2
+        # The step's load counts pooled rows, which are a quarter of the map's.
+        tactics = [replace(t, loads=(t.loads[0] / 4, t.loads[1] / 4)) for t in tactics]
+        tactics = chained(tactics, _pooling_tactics(features, map_size, out))
+        tactics += jetson.pooled_stem(product, blocks, map_size, out)
+    planner.steps.append(Step(out.rows, tactics))
 
 
 def max_pool(planner: Planner, source: View, size: Size, out: View) -> None:
+    planner.steps.append(Step(out.rows, _pooling_tactics(source, size, out)))
+
+
+def _pooling_tactics(source: View, size: Size, out: View) -> list[Tactic]:
     tactics = []
     for rows, loads in ((32, (IDLE[0], BUSY[1])), (32, FULL), (16, FULL)):
         pool = call(
@@ -54,4 +86,4 @@ def max_pool(planner: Planner, source: View, size: Size, out: View) -> None:
             ROWS=rows,
         )
         tactics.append(Tactic([pool], loads))
-    planner.steps.append(Step(out.rows, tactics))
+    return tactics

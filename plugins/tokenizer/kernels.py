@@ -7,8 +7,8 @@ Up to four maps go side by side. A constant that is a tuple has an entry for eac
 import triton
 import triton.language as tl
 
-from tokenrt.plugins.map_kernels import SLOTS, load_map, token_logits
-from tokenrt.plugins.steps.element_kernels import await_inputs
+from tokenrt.plugins.map_kernels import SLOTS, token_logits
+from tokenrt.plugins.steps.element_kernels import await_inputs, computed_once, widened
 
 
 @triton.jit
@@ -26,6 +26,7 @@ def pool_span(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    SM: tl.constexpr,
 ) -> None:
     span, first_column = program // (CHANNELS // COLUMNS), program % (CHANNELS // COLUMNS) * COLUMNS
     columns = first_column + tl.arange(0, COLUMNS)
@@ -35,12 +36,14 @@ def pool_span(
     for first in range(0, SPAN, ROWS):  # a span's first position is always real
         positions = span * SPAN + first + tl.arange(0, ROWS)
         rows = features + tl.minimum(positions, POSITIONS - 1) * CHANNELS
-        logits = token_logits(rows, filters, TOKENS, CHANNELS, FILTER_ROW, STEP)
+        logits = token_logits(rows, filters, TOKENS, CHANNELS, FILTER_ROW, STEP, SM)
         logits = tl.where(positions[:, None] < POSITIONS, logits, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(logits, 0))
         shares, decay = tl.exp(logits - new_peak).to(tl.float16), tl.exp(peak - new_peak)
         total = total * decay + tl.sum(shares.to(tl.float32), 0)
-        values = load_map(rows[:, None] + columns)
+        values = tl.load(rows[:, None] + columns)
+        if values.dtype == tl.int8:
+            values = computed_once(widened(values, SM), SM)
         sums = tl.dot(tl.trans(shares), values, sums * decay[:, None])
         peak = new_peak
     tokens, place = tl.arange(0, SLOTS), span * TOKENS
@@ -87,7 +90,7 @@ def pool_spans(
                 moments + image * MOMENT_ENDS[MAPS] + MOMENT_ENDS[at],
                 program - PROGRAM_ENDS[at],
                 POSITIONS[at], CHANNEL_ENDS[at + 1] - CHANNEL_ENDS[at], TOKENS, FILTER_ROW,
-                SPAN[at], ROWS, COLUMNS[at], STEP,
+                SPAN[at], ROWS, COLUMNS[at], STEP, SM,
             )  # fmt: skip
 
 

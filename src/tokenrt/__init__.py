@@ -43,12 +43,15 @@ def build(
 
 
 def load(bundle: str | Path, backend: str = "auto") -> Model:
-    """Open a bundle on the best backend, building and checking its engine the first time."""
+    """Open a bundle on the best backend, building and checking its engine the first time.
+
+    Use the model in a `with` block, or call its `close`, to free the GPU's memory at once.
+    """
     from tokenrt.backends import open_backend
     from tokenrt.bundle import open_bundle
     from tokenrt.model import Model
-    from tokenrt.staging.choice import open_uploader
+    from tokenrt.staging.frames import open_frames
 
     opened = open_bundle(bundle)
     running = open_backend(opened, backend)
-    return Model(opened.manifest, running, open_uploader(opened, running))
+    return Model(opened.manifest, running, open_frames(opened, running))

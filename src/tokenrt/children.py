@@ -5,19 +5,24 @@ multiprocessing would run the user's main script again, and a fork would inherit
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tokenrt.console import say
 from tokenrt.errors import VERBOSE, TokenrtError
 
 Result = TypeVar("Result")
 
 SCRATCH = "TOKENRT_CHILD_FOLDER"
 TIME_LIMIT = 2 * 3600
+POLL_SECONDS = 0.1
 
 
 class ChildError(TokenrtError):
@@ -26,10 +31,22 @@ class ChildError(TokenrtError):
         self.last_mark = last_mark
 
 
-def mark(value: object) -> None:
-    """In a child: what it is about to try, which its parent learns if it goes wrong."""
+def mark(value: object, seconds: float = 0) -> None:
+    """In a child: what it is about to try, which its parent learns if it goes wrong.
+
+    With `seconds`, the child ends unless it marks again within that time. The kernel's own timer
+    does that, since a hung call into a driver never returns to Python.
+    """
     if folder := os.environ.get(SCRATCH):
         Path(folder, "mark").write_bytes(pickle.dumps(value))
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+def tell(message: str) -> None:
+    """In a child: a line for its parent to say at once."""
+    if folder := os.environ.get(SCRATCH):
+        with Path(folder, "told").open("a") as file:
+            print(message, file=file)
 
 
 def in_child(
@@ -43,24 +60,45 @@ def in_child(
         folder = Path(name)
         (folder / "call").write_bytes(pickle.dumps(call))
         settings = {SCRATCH: name, "PYTHONPATH": ":".join(map(str, paths)), **(environment or {})}
-        try:
-            done = subprocess.run(
+        with (folder / "errors").open("w") as errors:
+            process = subprocess.Popen(
                 [sys.executable, "-m", __name__],
                 stdin=subprocess.DEVNULL,
-                stderr=None if os.environ.get(VERBOSE) else subprocess.PIPE,
-                text=True,
-                errors="replace",
-                timeout=seconds,
+                stderr=None if os.environ.get(VERBOSE) else errors,
                 cwd=folder,  # so that no file of the user shadows a module
                 env=os.environ | settings,
             )
-            last_words = ((done.stderr or "").strip().splitlines() or ["no message"])[-1]
-            problem = f"its process ended with status {done.returncode}: {last_words}"
-        except subprocess.TimeoutExpired:
-            problem = f"it did not finish in {seconds:.0f} s"
+        try:
+            status = _wait(process, folder / "told", seconds)
+        finally:
+            process.kill()
+            process.wait()
         if (folder / "result").exists():  # a crash while exiting does not undo it
             return _load(folder / "result")
-        raise ChildError(_load(folder / "error") or problem, _load(folder / "mark"))
+        problem = _load(folder / "error") or _how_it_ended(status, folder / "errors", seconds)
+        raise ChildError(problem, _load(folder / "mark"))
+
+
+def _wait(process: subprocess.Popen[bytes], told: Path, seconds: float) -> int | None:
+    """Says what the child tells, until it ends. None if it has not ended in time."""
+    deadline, status = time.monotonic() + seconds, None
+    with told.open("a+") as lines:
+        lines.seek(0)
+        while status is None and time.monotonic() < deadline:
+            with suppress(subprocess.TimeoutExpired):
+                status = process.wait(POLL_SECONDS)
+            for line in lines.readlines():
+                say(line.rstrip("\n"))
+    return status
+
+
+def _how_it_ended(status: int | None, errors: Path, seconds: float) -> str:
+    if status is None:
+        return f"it did not finish in {seconds:.0f} s"
+    if status == -signal.SIGALRM:
+        return "it hung"
+    last_words = (errors.read_text(errors="replace").strip().splitlines() or ["no message"])[-1]
+    return f"its process ended with status {status}: {last_words}"
 
 
 def _load(path: Path) -> Any:
@@ -69,6 +107,7 @@ def _load(path: Path) -> Any:
 
 def _main() -> None:
     folder = Path(os.environ[SCRATCH])
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # the parent may have ignored it
     try:
         name, outcome = "result", _load(folder / "call")()
     except (TokenrtError, OSError) as error:

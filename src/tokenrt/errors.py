@@ -2,6 +2,7 @@
 
 from numbers import Real
 
+CLOSED = "This model has been closed. Load it again."
 VERBOSE = "TOKENRT_VERBOSE"  # in the environment, so that child processes have it too
 ONE_COMMAND = "TOKENRT_COMMAND_PID"  # this process runs one command, and its inputs stand still
 

@@ -10,19 +10,35 @@ from tokenrt.backends import CONFIDENCE, Backend
 from tokenrt.bundle import Manifest
 from tokenrt.data.labels import display_name, first_indices
 from tokenrt.errors import TokenrtError
+from tokenrt.paint import Paint
 from tokenrt.preprocess import Size, preprocess
 from tokenrt.result import UNLABELLED, Result
-from tokenrt.staging.uploads import Staged, Uploader
+from tokenrt.staging.frames import GpuFrames, Staged
 
 
 class Model:
     def __init__(
-        self, manifest: Manifest, backend: Backend, uploader: Uploader | None = None
+        self, manifest: Manifest, backend: Backend, frames: GpuFrames | None = None
     ) -> None:
-        self.manifest, self.backend, self._uploader = manifest, backend, uploader
+        self.manifest, self.backend, self.gpu_frames = manifest, backend, frames
         self.labels = [display_name(label) for label in manifest.labels]
         self._firsts = first_indices(manifest.labels)
         self._repeats = [(at, first) for at, first in enumerate(self._firsts) if at != first]
+        self._merged = np.arange(256, dtype=np.uint8)  # each class in a mask, as its label's first
+        if self.is_segmenter:
+            self._merged[: len(self._firsts)] = self._firsts
+
+    def close(self) -> None:
+        """Free its graphs, kernels and memory now. Results stay valid, and it runs no more."""
+        self.backend.close()
+        if self.gpu_frames:
+            self.gpu_frames.close()
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
         return f"{self.manifest.describe()}, on {self.backend.name}"
@@ -60,8 +76,8 @@ class Model:
         return preprocess(frame, self.manifest.fit, self.manifest.size)
 
     def stage(self, frame: np.ndarray) -> np.ndarray | Staged:
-        """The network's input, made on the GPU where it can be."""
-        return (self._uploader and self._uploader.upload(frame)) or self.prepare(frame)
+        """The frame in pinned memory, where the GPU can resize it; or else the network's input."""
+        return (self.gpu_frames and self.gpu_frames.stage(frame)) or self.prepare(frame)
 
     def infer(self, images: np.ndarray) -> np.ndarray:
         """Prepared images to logits or class maps."""
@@ -75,15 +91,20 @@ class Model:
         sizes: Sequence[Size],
         confidence: bool = False,
         min_confidence: float = 0,
+        paint: Paint | None = None,
     ) -> list[Result]:
-        """For one batch."""
+        """For one batch. With `paint`, a staged frame is tinted too, if the GPU has its mask."""
         names = ["mask" if self.is_segmenter else "logits"]
         if self.is_segmenter and (confidence or min_confidence):
             is_plain = not (self._repeats or self.manifest.multi_label)
             names += [CONFIDENCE] * (is_plain and CONFIDENCE in self.backend.outputs)
             names += ["logits"] * (confidence or CONFIDENCE not in names)
-        if self._uploader:
-            outputs = self._uploader.backend.run(staged, names)
+        if self.gpu_frames:
+            if not self.is_segmenter or (min_confidence and CONFIDENCE not in names):
+                paint = None
+            elif paint and self._repeats:
+                paint = paint.following(self._merged)
+            outputs = self.gpu_frames.run(staged, names, paint, min_confidence)
         else:
             outputs = self.backend.run(np.array(staged), names)
         results = []
@@ -103,5 +124,5 @@ class Model:
         if self.is_segmenter:
             output = output.astype(np.uint8, copy=False)
             if self._repeats:
-                output = cv2.LUT(output, np.resize(self._firsts, 256).astype(np.uint8))
+                output = cv2.LUT(output, self._merged)
         return Result(self.labels, output, size, self.manifest.multi_label, self._repeats)

@@ -3,7 +3,6 @@
 import colorsys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import cv2
 import numpy as np
@@ -60,11 +59,9 @@ class Paint:
             cv2.copyTo(image, resize_mask(clear, size), picture)
         return picture
 
-    @cached_property
-    def table(self) -> np.ndarray:
-        """(256, 4): what a class adds to B, G and R, and the share of the frame that it keeps."""
-        opacities = self.shown[:, None] * self.opacity
-        return np.hstack([self.colours * opacities, 1 - opacities]).astype(np.float32)
+    def following(self, classes: np.ndarray) -> "Paint":
+        """The paint in which each of the 256 classes looks as `classes` of it does in this one."""
+        return Paint(self.colours[classes], self.shown[classes], self.opacity)
 
 
 def _hue(at: int) -> Colour:

@@ -92,7 +92,11 @@ class Probe:
                 return f"its logits are {noise:.2%} off at batch {batch}, and {allowed}"
             if self.masks.size:
                 masks = np.concatenate([each["mask"] for each in outputs])
-                wrong = float(np.mean(masks != self.masks[order.ravel()]))
-                if wrong > 0.02 + 3 * self.tolerance:
-                    return f"{wrong:.1%} of its mask's pixels differ at batch {batch}"
+                if mismatch := self.mask_mismatch(masks, order.ravel().tolist()):
+                    return f"{mismatch} at batch {batch}"
         return None
+
+    def mask_mismatch(self, masks: np.ndarray, images: list[int]) -> str | None:
+        wrong = float(np.mean(masks != self.masks[images]))
+        is_wrong = wrong > 0.02 + 3 * self.tolerance
+        return f"{wrong:.1%} of its mask's pixels differ" if is_wrong else None

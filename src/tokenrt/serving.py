@@ -44,4 +44,8 @@ class TritonPythonModel:
             for request, own, end in zip(requests, images, ends, strict=True)
         ]
 
+    def finalize(self) -> None:
+        if self.model is not None:
+            self.model.close()
+
     _missing = "This model needs tokenrt[gpu] in the server's Python."

@@ -1,14 +1,20 @@
 """The CUDA context, and work that is captured once and replayed as a CUDA graph."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
-from statistics import median
-from time import perf_counter
 from typing import Any
 
 from tokenrt.errors import TokenrtError
 from tokenrt.gpu import call, driver, require
+
+
+class _Capturing(threading.local):
+    postponed: list[Callable[[], None]] | None = None  # None while this thread captures nothing
+
+
+_capturing = _Capturing()
 
 
 @cache
@@ -31,42 +37,71 @@ def cuda_context() -> Iterator[Any]:
         pycuda.Context.pop()
 
 
+def outside_capture(action: Callable[[], None]) -> None:
+    """Do it now, or when this thread's capture ends: garbage is collected at any moment."""
+    if _capturing.postponed is None:
+        action()
+    else:
+        _capturing.postponed.append(action)
+
+
 class Graph:
     """What `enqueue` puts on the stream. Calling it puts that there again, in one launch."""
 
     def __init__(self, enqueue: Callable[[], object], stream: int) -> None:
-        cuda = driver()
-        self._stream = cuda.CUstream(stream)
+        cuda, self.stream = driver(), stream
+        with ExitStack() as undo:
+            # The captured graph is kept, since its nodes name those of the executable one.
+            captured = _capture(enqueue, stream)
+            undo.callback(cuda.cuGraphDestroy, captured)
+            self.executable = call(cuda.cuGraphInstantiate, captured, 0)
+            undo.callback(cuda.cuGraphExecDestroy, self.executable)
+            self.close = undo.pop_all().close
+
+    def __call__(self) -> None:
+        call(driver().cuGraphLaunch, self.executable, self.stream)
+
+
+def _capture(enqueue: Callable[[], object], stream: int) -> Any:
+    cuda = driver()
+    postponed: list[Callable[[], None]] = []
+    _capturing.postponed = postponed
+    try:
         mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        call(cuda.cuStreamBeginCapture, self._stream, mode)
+        call(cuda.cuStreamBeginCapture, stream, mode)
         try:
             enqueue()
         except BaseException:
-            cuda.cuStreamEndCapture(self._stream)  # its own error would hide the cause
+            status, part = cuda.cuStreamEndCapture(stream)  # its own error would hide the cause
+            if not int(status):
+                cuda.cuGraphDestroy(part)
             raise
-        graph = call(cuda.cuStreamEndCapture, self._stream)
-        self._replay = call(cuda.cuGraphInstantiate, graph, 0)
-        call(cuda.cuGraphDestroy, graph)
+        return call(cuda.cuStreamEndCapture, stream)
+    finally:
+        _capturing.postponed = None
+        for action in postponed:
+            action()
 
-    def __call__(self) -> None:
-        call(driver().cuGraphLaunch, self._replay, self._stream)
 
-    def close(self) -> None:
-        call(driver().cuGraphExecDestroy, self._replay)
+def last_captured_node(stream: int) -> Any:
+    (node,) = call(driver().cuStreamGetCaptureInfo, stream, result=3)
+    return node
 
 
 def synchronise(stream: int) -> None:
+    call(driver().cuStreamSynchronize, stream)
+
+
+def microseconds(replay: Callable[[], object], stream: int, replays: int = 1) -> float:
+    """One of several replays that are queued behind each other, by the GPU's own clock."""
     cuda = driver()
-    call(cuda.cuStreamSynchronize, cuda.CUstream(stream))
-
-
-def microseconds(replay: Callable[[], object], stream: int, replays: int = 10) -> float:
-    """One of several replays that are queued behind each other: the median of three such runs."""
-    times = []
-    for _ in range(4):
-        start = perf_counter()
+    with ExitStack() as events:
+        start, end = (call(cuda.cuEventCreate, 0) for _ in range(2))
+        for event in (start, end):
+            events.callback(cuda.cuEventDestroy, event)
+        call(cuda.cuEventRecord, start, stream)
         for _ in range(replays):
             replay()
-        synchronise(stream)
-        times.append(perf_counter() - start)
-    return 1e6 * median(times[1:]) / replays  # the first also uploads the graph
+        call(cuda.cuEventRecord, end, stream)
+        call(cuda.cuEventSynchronize, end)
+        return float(1000 * call(cuda.cuEventElapsedTime, start, end) / replays)

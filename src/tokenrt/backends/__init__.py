@@ -23,6 +23,9 @@ class Backend(Protocol):
     ) -> dict[str, np.ndarray]:
         """(batch, height, width, 3) uint8 in; arrays that the caller owns out."""
 
+    def close(self) -> None:
+        """Free what it holds."""
+
 
 def uses_cpu(backend: str) -> bool:
     if backend not in BACKENDS:

@@ -1,6 +1,6 @@
 """ONNX Runtime, on any CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 from tokenrt.backends.cpu_graph import lower_for_cpu
 from tokenrt.bundle import GRAPH, Bundle
+from tokenrt.errors import CLOSED, TokenrtError
 from tokenrt.fused import OPSET
 from tokenrt.parallel import cores
 
@@ -64,5 +65,15 @@ class CpuBackend:
     def run(
         self, images: np.ndarray, outputs: Sequence[str] | None = None
     ) -> dict[str, np.ndarray]:
+        return self.run_on({"images": images}, outputs)
+
+    def run_on(
+        self, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None
+    ) -> dict[str, np.ndarray]:
         names = list(outputs or self.outputs)
-        return dict(zip(names, self._session.run(names, {"images": images}), strict=True))
+        if not (session := self._session):
+            raise TokenrtError(CLOSED)
+        return dict(zip(names, session.run(names, inputs), strict=True))
+
+    def close(self) -> None:
+        self._session = None

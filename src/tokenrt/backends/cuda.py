@@ -7,7 +7,6 @@ from tokenrt.bundle import Bundle
 from tokenrt.kernels.loading import load_kernels, read_constants
 from tokenrt.kernels.plan import Choice
 from tokenrt.kernels.resident import ResidentPlan
-from tokenrt.streams import cuda_context
 
 
 class CudaBackend(ReplayingBackend):
@@ -19,14 +18,17 @@ class CudaBackend(ReplayingBackend):
             zip((*whole.inputs, *whole.outputs), (*plan.inputs, *plan.outputs), strict=True)
         )
         super().__init__(name, ports, batch)
-        with cuda_context():
-            launcher, constants = load_kernels(bundle, sm), read_constants(bundle)[whole]
-            self._plan, self._choices = ResidentPlan(plan, launcher, constants, batch), choices
+        launcher = load_kernels(bundle, sm, plan.kernels_of(choices))
+        self._resources.on_close(launcher.close)
+        constants = read_constants(bundle)[whole]
+        self._plan = ResidentPlan(plan, launcher, constants, batch, self.stream)
+        self._resources.on_close(self._plan.close)
+        self._choices = choices
 
-    def _compute(self, batch: int, outputs: Sequence[str], stream: int) -> None:
+    def _compute(self, batch: int, outputs: Sequence[str]) -> None:
         optional = self._plan.plan.optional_outputs
         memory = [
             0 if at in optional and name not in outputs else self._device[name]
             for at, name in enumerate(self.outputs)
         ]
-        self._plan.enqueue(self._choices, [self._device["images"]], memory, batch, stream)
+        self._plan.enqueue(self._choices, [self._device["images"]], memory, batch)

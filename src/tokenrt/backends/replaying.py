@@ -1,75 +1,133 @@
-"""What the GPU backends share: pinned buffers, one stream, and a graph for each batch size."""
+"""What the GPU backends share: pinned buffers, one stream, and a graph for each kind of batch."""
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from tokenrt.backends import CONFIDENCE
+from tokenrt.console import say
+from tokenrt.errors import CLOSED, TokenrtError
+from tokenrt.kernels.operations import Download, Operation, ReplaceableGraph, Upload
 from tokenrt.kernels.plan import Port
-from tokenrt.staging.uploads import Staged
-from tokenrt.streams import Graph, cuda_context, synchronise
+from tokenrt.resources import Resources
+from tokenrt.streams import cuda_context, synchronise
+
+MOST_GRAPHS = 300  # more than there are batch sizes
+MOST_FAILURES = 5  # in a row, after which graphs are given up
 
 
 class ReplayingBackend(ABC):
     can_capture = True
 
     def __init__(self, name: str, tensors: Mapping[str, Port], largest_batch: int) -> None:
-        self.name, self.lock = name, threading.Lock()
+        self.name, self.ports = name, tensors
         self.outputs: Sequence[str] = [each for each in tensors if each != "images"]
-        self._graphs: dict[tuple[int, bool, tuple[str, ...]], Graph] = {}
-        with cuda_context() as pycuda:
-            self._stream = pycuda.Stream()
-            self._host = {
-                tensor: pycuda.pagelocked_empty((largest_batch, *port.shape), np.dtype(port.dtype))
-                for tensor, port in tensors.items()
-            }
-            self._device = {
-                tensor: pycuda.mem_alloc(array.nbytes) for tensor, array in self._host.items()
-            }
+        self._lock, self._failures, self._resources = threading.RLock(), 0, Resources()
+        self.stream = self._resources.stream()
+        self._host = {
+            tensor: self._resources.pinned((largest_batch, *port.shape), port.dtype)
+            for tensor, port in tensors.items()
+        }
+        self._device = {
+            tensor: self._resources.device_memory(array.nbytes)
+            for tensor, array in self._host.items()
+        }
+        self._graphs: dict[Hashable, ReplaceableGraph] = {}
+        self._resources.on_close(partial(_close_all, self._graphs))
+
+    def close(self) -> None:
+        """Waits for a run on another thread."""
+        with self._lock:
+            self._resources.close()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The stream and the buffers are this thread's, and the context is current."""
+        with self._lock, cuda_context():
+            if self._resources.is_closed:
+                raise TokenrtError(CLOSED)
+            yield
 
     def run(
-        self,
-        images: np.ndarray | Sequence[np.ndarray | Staged],
-        outputs: Sequence[str] | None = None,
+        self, images: np.ndarray, outputs: Sequence[str] | None = None
     ) -> dict[str, np.ndarray]:
-        names = tuple(outputs or (name for name in self.outputs if name != CONFIDENCE))
-        batch, stream = len(images), self._stream.handle
-        on_host = not any(isinstance(each, Staged) for each in images)
-        with self.lock, cuda_context() as pycuda:
-            for at, image in enumerate(images):
-                self._place(pycuda, at, image, send=not on_host)
-            key = batch, on_host, names
-            enqueue = partial(self._enqueue, pycuda, *key)
-            # The first run is not captured: TensorRT finishes setting up in it.
-            self._graphs.get(key, enqueue)()
-            synchronise(stream)
-            if self.can_capture and key not in self._graphs:
-                self._graphs[key] = Graph(enqueue, stream)
-            return {name: self._host[name][:batch].copy() for name in names}
+        names = outputs or [name for name in self.outputs if name != CONFIDENCE]
+        with self.in_use():
+            return self.run_between([self.upload_of(images)], len(images), names, [])
+
+    def address(self, tensor: str, image: int) -> int:
+        """On the GPU."""
+        return self._device[tensor] + image * self._host[tensor].strides[0]
+
+    def upload_of(self, images: np.ndarray, first: int = 0) -> Upload:
+        """What puts these prepared images in the batch, from its image `first` on."""
+        pinned = self._host["images"][first : first + len(images)]
+        pinned[:] = images
+        return Upload(self.address("images", first), pinned.ctypes.data, pinned.nbytes)
+
+    def run_between(
+        self,
+        before: Sequence[Operation],
+        batch: int,
+        outputs: Sequence[str],
+        after: Sequence[Operation],
+    ) -> dict[str, np.ndarray]:
+        """The network and these operations, in one launch and one wait. Call it while `in_use`."""
+        key = (tuple(map(type, before)), batch, tuple(outputs), tuple(map(type, after)))
+        compute = partial(self._compute_and_download, batch, outputs)
+        if not (is_replayed := self._replay(key, [*before, *after])):
+            for operation in before:
+                operation.enqueue(self.stream)
+            compute()
+            for operation in after:
+                operation.enqueue(self.stream)
+        synchronise(self.stream)
+        answers = {name: self._host[name][:batch].copy() for name in outputs}
+        # The first run is not captured: TensorRT finishes setting up in it.
+        if self.can_capture and not is_replayed:
+            try:
+                self._graphs[key] = ReplaceableGraph(before, compute, after, self.stream)
+            except TokenrtError as error:  # another thread may have waited for the whole device
+                self._count_failure(error)
+            if len(self._graphs) > MOST_GRAPHS:
+                self._graphs.pop(next(iter(self._graphs))).close()
+        return answers
 
     @abstractmethod
-    def _compute(self, batch: int, outputs: Sequence[str], stream: int) -> None:
+    def _compute(self, batch: int, outputs: Sequence[str]) -> None:
         """Put the network on the stream, from `self._device["images"]` to at least these."""
 
-    def _place(self, pycuda: Any, at: int, image: np.ndarray | Staged, send: bool) -> None:
-        pinned = self._host["images"][at]
-        address = int(self._device["images"]) + at * pinned.nbytes
-        if isinstance(image, Staged):
-            synchronise(image.stream)
-            pycuda.memcpy_dtod_async(address, image.address, pinned.nbytes, self._stream)
-        else:
-            pinned[:] = image
-            if send:
-                pycuda.memcpy_htod_async(address, pinned, self._stream)
-
-    def _enqueue(self, pycuda: Any, batch: int, on_host: bool, outputs: tuple[str, ...]) -> None:
-        if on_host:
-            images = self._host["images"][:batch]
-            pycuda.memcpy_htod_async(self._device["images"], images, self._stream)
-        self._compute(batch, outputs, self._stream.handle)
+    def _compute_and_download(self, batch: int, outputs: Sequence[str]) -> None:
+        self._compute(batch, outputs)
         for name in outputs:
-            pycuda.memcpy_dtoh_async(self._host[name][:batch], self._device[name], self._stream)
+            pinned = self._host[name][:batch]
+            Download(pinned.ctypes.data, self._device[name], pinned.nbytes).enqueue(self.stream)
+
+    def _replay(self, key: Hashable, operations: Sequence[Operation]) -> bool:
+        """False if there is no graph that can run these operations."""
+        if not (graph := self._graphs.get(key)):
+            return False
+        try:
+            graph.replace(operations)
+        except TokenrtError as error:
+            self._graphs.pop(key).close()
+            self._count_failure(error)
+            return False
+        graph.launch()
+        self._failures = 0
+        return True
+
+    def _count_failure(self, error: TokenrtError) -> None:
+        self._failures += 1
+        if self.can_capture and self._failures >= MOST_FAILURES:
+            self.can_capture = False
+            say(f"CUDA graphs keep failing, so each kernel is now launched by itself. {error}")
+
+
+def _close_all(graphs: dict[Hashable, ReplaceableGraph]) -> None:
+    while graphs:
+        graphs.popitem()[1].close()

@@ -70,7 +70,7 @@ def video(
         outputs.check(sources, frames, read)
         (folder,) = resolve_bundles([bundle] if bundle else None, options)
         outputs.check(sources, frames, open_bundle(folder).paths)
-        model = tokenrt.load(folder, backend)
+        model = stack.enter_context(tokenrt.load(folder, backend))
         say(f"Running {model!r}.")
         if model.manifest.batch < len(sources):
             say(f"A bundle made with BATCH={len(sources)} would take all sources at once.")

@@ -1,13 +1,14 @@
-"""Loads cubins into the current CUDA context, and launches them on a given stream."""
+"""Loads cubins into the CUDA context, and launches them on a given stream."""
 
 from collections.abc import Iterable, Sequence
-
-import numpy as np
+from functools import partial
 
 from tokenrt.gpu import call, driver
-from tokenrt.kernels.plan import OVERLAP_SM, Addresses, Choice, Cubin, Launch, LaunchPlan
+from tokenrt.kernels.operations import KernelLaunch
+from tokenrt.kernels.plan import OVERLAP_SM, Addresses, Choice, Cubin, LaunchPlan
+from tokenrt.resources import Resources
+from tokenrt.streams import cuda_context
 
-SCRATCH_PARAMETERS = 2  # Triton appends two pointers, which our kernels never use
 STATIC_SHARED_BYTES = 48 * 1024
 OVERLAP_DRIVER = 12030  # the first to capture overlapping launches into a graph
 
@@ -16,21 +17,28 @@ class Launcher:
     """All loading happens here, since `run` may be inside a CUDA graph capture."""
 
     def __init__(self, cubins: Iterable[tuple[Cubin, bytes]]) -> None:
-        cuda = driver()
-        self._functions = {}
-        self.overlaps = call(cuda.cuDriverGetVersion) >= OVERLAP_DRIVER
-        for cubin, image in cubins:
-            module = call(cuda.cuModuleLoadData, image)
-            function = call(cuda.cuModuleGetFunction, module, cubin.entry.encode())
-            if cubin.shared_bytes > STATIC_SHARED_BYTES:
-                limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                call(cuda.cuFuncSetAttribute, function, limit, cubin.shared_bytes)
-            self._functions[cubin.kernel] = (function, cubin)
-            self.overlaps &= cubin.sm >= OVERLAP_SM
+        self._resources, self._functions = Resources(), dict[str, tuple[int, Cubin]]()
+        self.overlaps = call(driver().cuDriverGetVersion) >= OVERLAP_DRIVER
+        with cuda_context():
+            for cubin, image in cubins:
+                self._functions[cubin.kernel] = (self._load(cubin, image), cubin)
+                self.overlaps &= cubin.sm >= OVERLAP_SM
+
+    def close(self) -> None:
+        self._resources.close()
 
     @property
     def kernels(self) -> set[str]:
         return set(self._functions)
+
+    def launch_of(
+        self,
+        kernel: str,
+        grid: tuple[int, int, int],
+        arguments: Iterable[int],
+        overlaps: bool = False,
+    ) -> KernelLaunch:
+        return KernelLaunch(*self._functions[kernel], grid, tuple(arguments), overlaps)
 
     def run(
         self,
@@ -40,29 +48,20 @@ class Launcher:
         batch: int,
         stream: int,
     ) -> None:
-        for at, (launch, early) in enumerate(plan.launches(choices, addresses.asked)):
-            values = [addresses.resolve(each, batch, early) for each in launch.arguments]
+        for at, (launch, choice) in enumerate(plan.launches(choices, addresses.asked)):
+            values = [addresses.resolve(each, batch, choice.early) for each in launch.arguments]
             # The first launch follows someone else's work. Only a kernel that takes `early`
             # waits for its inputs by itself, which those of format 1 do not.
             waits = any(each.space == "early" for each in launch.arguments)
-            self._launch(launch, values, batch, stream, self.overlaps and waits and at > 0)
+            overlaps = self.overlaps and choice.overlaps and waits and at > 0
+            self.launch_of(launch.kernel, launch.programs(batch), values, overlaps).enqueue(stream)
 
-    def _launch(
-        self, launch: Launch, arguments: list[int], batch: int, stream: int, overlap: bool
-    ) -> None:
+    def _load(self, cubin: Cubin, image: bytes) -> int:
         cuda = driver()
-        function, cubin = self._functions[launch.kernel]
-        config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.programs(batch)
-        config.blockDimX, config.blockDimY, config.blockDimZ = cubin.threads, 1, 1
-        config.sharedMemBytes, config.hStream = cubin.shared_bytes, cuda.CUstream(stream)
-        if overlap:
-            attribute, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
-            attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
-        # The driver takes the address of an array of the parameters' addresses. Of a 32-bit one
-        # it reads the first four bytes, which are the low ones.
-        values = np.array(arguments + [0] * SCRATCH_PARAMETERS, np.uint64)
-        places = np.array([values.ctypes.data + 8 * at for at in range(len(values))], np.uint64)
-        call(cuda.cuLaunchKernelEx, config, function, places.ctypes.data, 0)
+        module = call(cuda.cuModuleLoadData, image)
+        self._resources.on_close(partial(cuda.cuModuleUnload, module))
+        function = call(cuda.cuModuleGetFunction, module, cubin.entry.encode())
+        if cubin.shared_bytes > STATIC_SHARED_BYTES:
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(cuda.cuFuncSetAttribute, function, limit, cubin.shared_bytes)
+        return int(function)

@@ -1,5 +1,7 @@
 """A bundle's kernels and constants, read for this GPU."""
 
+from collections.abc import Collection
+
 import onnx
 
 from tokenrt.bundle import CONSTANTS, GRAPH, Bundle
@@ -10,11 +12,12 @@ from tokenrt.kernels.launcher import Launcher
 from tokenrt.kernels.plan import Join
 
 
-def load_kernels(bundle: Bundle, sm: int) -> Launcher:
-    """Into the current context."""
+def load_kernels(bundle: Bundle, sm: int, names: Collection[str] | None = None) -> Launcher:
+    """Those named, or else all."""
     if not (cubins := bundle.compiled.cubins_for(sm)):
         raise TokenrtError(f"{bundle.folder} has no kernels for SM {sm}. Add it with TARGET.")
-    return Launcher((cubin, bundle.read(cubin.file)) for cubin in cubins)
+    wanted = (cubin for cubin in cubins if names is None or cubin.kernel in names)
+    return Launcher((cubin, bundle.read(cubin.file)) for cubin in wanted)
 
 
 def read_constants(bundle: Bundle) -> dict[Join, bytes]:
@@ -26,6 +29,15 @@ def read_constants(bundle: Bundle) -> dict[Join, bytes]:
         return {join: format1.pack_constants(nodes[join.nodes[0]].constants) for join in joins}
     content = bundle.read(CONSTANTS)
     return {join: content[slice(*join.constants)] for join in joins}
+
+
+def ends_of(join: Join, model: onnx.ModelProto) -> tuple[list[str], list[str]]:
+    """The graph's tensors that a plan reads, and those that it writes."""
+    if join.outputs:
+        return list(join.inputs), list(join.outputs)
+    node = next(each for each in model.graph.node if each.name == join.nodes[0])  # format 1
+    stored = {each.name for each in model.graph.initializer}
+    return [each for each in node.input if each not in stored], list(node.output)
 
 
 def whole_plan_obstacle(bundle: Bundle, sm: int | None = None) -> str | None:

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 ALIGNMENT = 256
-FRAME_BLOCK = 512  # the bytes that a frame kernel's program writes
 OVERLAP_SM = 90  # programmatic dependent launch
 
 Space = Literal["input", "output", "constants", "workspace", "batch", "early"]
@@ -43,6 +42,7 @@ Step = tuple[Tactic, ...]  # tactics that all give the same result; the likelies
 class Choice(NamedTuple):
     tactic: int
     early: bool = True  # the next launch may start as this one does, and not only as it ends
+    overlaps: bool = True  # this one may itself start before the launch before it has ended
 
 
 class Condition(NamedTuple):
@@ -76,6 +76,17 @@ class Port:
     def nbytes(self) -> int:
         return prod(self.stored_shape) * np.dtype(self.dtype).itemsize
 
+    def stored(self, batch: np.ndarray) -> np.ndarray:
+        """A batch as a kernel reads it. A map's padding is not zero, so that reading it shows."""
+        if self.is_map:
+            padding = ((0, 0),) * 3 + ((0, self.stored_shape[2] - self.shape[0]),)
+            batch = np.pad(batch.transpose(0, 2, 3, 1), padding, constant_values=100)
+        return np.ascontiguousarray(batch, self.dtype)
+
+    def named(self, batch: np.ndarray) -> np.ndarray:
+        """A stored batch in the graph's own shape."""
+        return batch[..., : self.shape[0]].transpose(0, 3, 1, 2) if self.is_map else batch
+
 
 @dataclass(frozen=True)
 class LaunchPlan:
@@ -100,20 +111,25 @@ class LaunchPlan:
 
     def launches(
         self, choices: Sequence[Choice], asked: Collection[int] = ()
-    ) -> Iterator[tuple[Launch, bool]]:
+    ) -> Iterator[tuple[Launch, Choice]]:
         """`asked` are the optional outputs that are wanted."""
-        skipped = self._skipped(asked)
-        for at, (step, (tactic, early)) in enumerate(zip(self.steps, choices, strict=True)):
-            yield from ((launch, early) for launch in step[tactic] if at not in skipped)
+        skipped = self.skipped_steps(asked)
+        for at, (step, choice) in enumerate(zip(self.steps, choices, strict=True)):
+            if at not in skipped:
+                yield from ((launch, choice) for launch in step[choice.tactic])
+
+    def kernels_of(self, choices: Sequence[Choice]) -> set[str]:
+        chosen = (step[choice.tactic] for step, choice in zip(self.steps, choices, strict=True))
+        return {launch.kernel for tactic in chosen for launch in tactic}
 
     @property
     def launch_counts(self) -> tuple[int, int]:
         """The fewest and the most, over all choices."""
-        steps = (step for at, step in enumerate(self.steps) if at not in self._skipped(()))
+        steps = (step for at, step in enumerate(self.steps) if at not in self.skipped_steps(()))
         lengths = [list(map(len, step)) for step in steps]
         return sum(map(min, lengths)), sum(map(max, lengths))
 
-    def _skipped(self, asked: Collection[int]) -> set[int]:
+    def skipped_steps(self, asked: Collection[int]) -> set[int]:
         return {each.step for each in self.conditions if (each.output in asked) != each.is_asked}
 
 
@@ -150,7 +166,7 @@ class Compiled:
     plugins: list[Join] = field(default_factory=list)  # each is one node for TensorRT
     whole: Join | None = None  # from pixels to logits
     cubins: list[Cubin] = field(default_factory=list)
-    frames: dict[str, str] = field(default_factory=dict)  # the frame kernels' names, by their job
+    frame_kernels: dict[str, str] = field(default_factory=dict)  # their names, by their job
 
     def plan(self, join: Join) -> LaunchPlan:
         return next(plan for plan in self.plans if plan.id == join.plan)

@@ -1,48 +1,48 @@
 """A plan with its constants and workspace on the GPU. The context must be current."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
-from typing import Any
+from dataclasses import replace
+from math import ceil
+from statistics import median
 
 import numpy as np
 
+from tokenrt.gpu import call, driver
 from tokenrt.kernels.launcher import Launcher
+from tokenrt.kernels.operations import Download, Upload
 from tokenrt.kernels.plan import Addresses, Choice, LaunchPlan
-from tokenrt.streams import Graph, cuda_context, microseconds, synchronise
+from tokenrt.resources import Resources
+from tokenrt.streams import Graph, microseconds, synchronise
 
-FEWEST_TIMED_STEPS = 40  # a shorter plan is repeated, or the graph's own launch would decide
-
-
-def upload(content: bytes | np.ndarray) -> Any:
-    array = np.frombuffer(content, np.uint8)
-    with cuda_context() as pycuda:
-        memory = pycuda.mem_alloc(max(1, array.nbytes))
-        if array.nbytes:
-            pycuda.memcpy_htod(memory, array)
-            pycuda.Context.synchronize()  # a copy from pageable memory may return before it lands
-    return memory
+# In microseconds. A shorter plan is repeated inside its graph, or the graph's launch would decide.
+SHORTEST_GRAPH = 100
+SAMPLE = 1000  # replays are timed together until they take this long,
+LONG_RUN = 20_000  # and a plan that takes this long is timed once
+SAMPLES = 3
 
 
 class ResidentPlan:
-    def __init__(self, plan: LaunchPlan, launcher: Launcher, constants: bytes, batch: int) -> None:
-        self.plan, self.launcher = plan, launcher
-        self._constants, self._workspace = upload(constants), upload(bytes(batch * plan.workspace))
+    def __init__(
+        self, plan: LaunchPlan, launcher: Launcher, constants: bytes, batch: int, stream: int
+    ) -> None:
+        self.plan, self.launcher, self.stream = plan, launcher, stream
+        self._resources = Resources()
+        self._constants = self._resources.upload(constants, stream)
+        self._workspace = self._resources.device_memory(batch * plan.workspace)
+
+    def close(self) -> None:
+        self._resources.close()
 
     def enqueue(
-        self,
-        choices: Sequence[Choice],
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
-        batch: int,
-        stream: int,
+        self, choices: Sequence[Choice], inputs: Sequence[int], outputs: Sequence[int], batch: int
     ) -> None:
-        ends = [int(each) for each in inputs], [int(each) for each in outputs]
-        addresses = Addresses(*ends, int(self._constants), int(self._workspace))
-        self.launcher.run(self.plan, choices, addresses, batch, stream)
+        addresses = Addresses(inputs, outputs, self._constants, self._workspace)
+        self.launcher.run(self.plan, choices, addresses, batch, self.stream)
 
 
 class Chain(ResidentPlan):
-    """A plan on inputs of its own, to be checked and timed with any choice of tactics."""
+    """A plan with inputs and outputs of its own, to be checked and timed with any tactics."""
 
     def __init__(
         self,
@@ -52,41 +52,73 @@ class Chain(ResidentPlan):
         inputs: Sequence[np.ndarray],
         stream: int,
     ) -> None:
-        self.batch, self.stream = len(inputs[0]), stream
-        super().__init__(plan, launcher, constants, self.batch)
-        self._inputs = [upload(each.tobytes()) for each in inputs]
-        self._outputs = [upload(bytes(self.batch * port.nbytes)) for port in plan.outputs]
-
-    def run(self, choices: Sequence[Choice]) -> list[np.ndarray]:
-        """Each output, flat. Memory starts as NaN, so that whatever is left unwritten shows."""
-        results = [
-            np.empty(self.batch * np.prod(p.stored_shape), p.dtype) for p in self.plan.outputs
+        self.batch = len(inputs[0])
+        super().__init__(plan, launcher, constants, self.batch, stream)
+        self._inputs = [self._resources.upload(each.tobytes(), stream) for each in inputs]
+        self._outputs = [
+            self._resources.device_memory(self.batch * port.nbytes) for port in plan.outputs
         ]
-        with cuda_context() as pycuda:
-            sizes = (self.batch * self.plan.workspace, *(each.nbytes for each in results))
-            for memory, size in zip((self._workspace, *self._outputs), sizes, strict=True):
-                if size:
-                    pycuda.memset_d8(memory, 0xFF, size)
-            pycuda.Context.synchronize()
-            self.enqueue(choices, self._inputs, self._outputs, self.batch, self.stream)
-            synchronise(self.stream)
-            for result, memory in zip(results, self._outputs, strict=True):
-                pycuda.memcpy_dtoh(result, memory)
+        self.timed_seconds = 0.0  # of the GPU's, in `microseconds`
+
+    def run(
+        self,
+        choices: Sequence[Choice],
+        asked: Collection[int] = (0,),
+        inputs: Sequence[np.ndarray] = (),
+    ) -> list[np.ndarray]:
+        """The outputs asked for, as they are stored. `inputs` replace the first of its own images.
+
+        Memory starts as NaN, so that whatever is left unwritten shows.
+        """
+        batch, ports = len(inputs[0]) if inputs else self.batch, self.plan.outputs
+        given = [np.ascontiguousarray(each) for each in inputs]
+        for address, array in zip(self._inputs, given, strict=False):
+            Upload(address, array.ctypes.data, array.nbytes).enqueue(self.stream)
+        sizes = (self.plan.workspace, *(port.nbytes for port in ports))
+        for address, size in zip((self._workspace, *self._outputs), sizes, strict=True):
+            if size:
+                call(driver().cuMemsetD8Async, address, 0xFF, batch * size, self.stream)
+        self.enqueue(choices, self._inputs, self._addresses_of(asked), batch)
+        results = [np.empty((batch, *ports[at].stored_shape), ports[at].dtype) for at in asked]
+        for at, result in zip(asked, results, strict=True):
+            Download(result.ctypes.data, self._outputs[at], result.nbytes).enqueue(self.stream)
+        synchronise(self.stream)
         return results
 
-    def graph(self, choices: Sequence[Choice], repeats: int = 1) -> Graph:
-        """Without the optional outputs."""
-        outputs = [
-            0 if at in self.plan.optional_outputs else each for at, each in enumerate(self._outputs)
-        ]
+    def graph(self, choices: Sequence[Choice], repeats: int = 1, step: int | None = None) -> Graph:
+        """Of the plan without its optional outputs; or of one step, which has the one choice."""
+        plan, outputs = self.plan, self._addresses_of(())
+        if step is not None:
+            plan, outputs = replace(plan, steps=(plan.steps[step],), conditions=()), self._outputs
+        addresses = Addresses(self._inputs, outputs, self._constants, self._workspace)
 
         def enqueue() -> None:
             for _ in range(repeats):
-                self.enqueue(choices, self._inputs, outputs, self.batch, self.stream)
+                self.launcher.run(plan, choices, addresses, self.batch, self.stream)
 
         return Graph(enqueue, self.stream)
 
-    def microseconds(self, choices: Sequence[Choice]) -> float:
-        repeats = -(-FEWEST_TIMED_STEPS // len(self.plan.steps))
-        with closing(self.graph(choices, repeats)) as graph:
-            return microseconds(graph, self.stream) / repeats
+    def microseconds(self, choices: Sequence[Choice], step: int | None = None) -> float:
+        """The longer a run takes, the fewer are timed."""
+        with closing(self.graph(choices, 1, step)) as graph:
+            first = self._timed(graph, 1)  # it also uploads the graph, so it is only an estimate
+            if first >= LONG_RUN:
+                return first
+            if first >= SHORTEST_GRAPH:
+                return self._sampled(graph, first)
+        repeats = ceil(SHORTEST_GRAPH / max(first, 1))
+        with closing(self.graph(choices, repeats, step)) as graph:
+            return self._sampled(graph, self._timed(graph, 1)) / repeats
+
+    def _sampled(self, graph: Graph, estimate: float) -> float:
+        replays = ceil(SAMPLE / max(estimate, SHORTEST_GRAPH))
+        return median(self._timed(graph, replays) for _ in range(SAMPLES))
+
+    def _timed(self, graph: Graph, replays: int) -> float:
+        time = microseconds(graph, self.stream, replays)
+        self.timed_seconds += time * replays / 1e6
+        return time
+
+    def _addresses_of(self, asked: Collection[int]) -> list[int]:
+        unasked = self.plan.optional_outputs - set(asked)
+        return [0 if at in unasked else address for at, address in enumerate(self._outputs)]

@@ -23,6 +23,7 @@ ARCHITECTURES = {
     110: Architecture(("thor",), 227 * 1024, 1536, (12, 20)),
     120: Architecture(("rtx50",), 99 * 1024, 1536, (30, 188)),
 }
+ORIN, B200, THOR = 87, 100, 110
 DEFAULT_SMS = (80, 86, 87, 89, 90, 100, 110)
 
 

@@ -25,8 +25,8 @@ def open_candidate(
     if backend == "cuda":
         (choices,) = trial.choices.values()
         return CudaBackend(bundle, gpu.sm, choices, name)
-    _enable_plugins(bundle, gpu, trial)
-    return TensorRtBackend(open_library(backend), file.read_bytes(), bundle.manifest.batch, name)
+    plans, batch = _enable_plugins(bundle, gpu, trial), bundle.manifest.batch
+    return TensorRtBackend(open_library(backend), file.read_bytes(), batch, name, plans)
 
 
 def try_candidate(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out: Path) -> Trial:
@@ -62,9 +62,10 @@ def _run_trial(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out:
         else:
             key = digest(open_library(backend).name, gpu.identity, gpu.cuda)
             timings = cache_folder() / "timings" / key
-            _enable_plugins(bundle, gpu, trial)
+            plans = _enable_plugins(bundle, gpu, trial)
             with cuda_context():
                 out.write_bytes(build(timings))
+            del plans  # they had to outlive the build
     if not gpu:
         return trial
     running = open_candidate(bundle, backend, gpu, trial, out)
@@ -76,8 +77,8 @@ def _run_trial(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out:
     return replace(trial, milliseconds=times.percentile_ms(50))
 
 
-def _enable_plugins(bundle: Bundle, gpu: Gpu, trial: Trial) -> None:
-    if trial.kinds:
-        with cuda_context():
-            plugin.load_plans(bundle, gpu.sm, trial.choices)
-        plugin.register(open_library("tensorrt").trt)
+def _enable_plugins(bundle: Bundle, gpu: Gpu, trial: Trial) -> list[plugin.LoadedPlan]:
+    if not trial.kinds:
+        return []
+    plugin.register(open_library("tensorrt").trt)
+    return plugin.load_plans(bundle, gpu.sm, trial.choices)

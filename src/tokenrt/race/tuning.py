@@ -1,130 +1,61 @@
-"""Chooses each step's tactic, by timing whole plans on this GPU.
+"""Tunes plans in a process of their own, and goes on without whatever crashes or hangs it."""
 
-Launches overlap, so the steps that are fastest alone do not make the fastest chain. Steps with
-the same kernels, such as one layer of every block, are chosen together.
-"""
-
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from tokenrt.bundle import PROBE, Bundle
-from tokenrt.children import ChildError, in_child, mark
+from tokenrt.children import ChildError, in_child
 from tokenrt.console import say
-from tokenrt.errors import TokenrtError
 from tokenrt.kernels.loading import load_kernels, read_constants
-from tokenrt.kernels.plan import Choice, Join, LaunchPlan, Tactic
+from tokenrt.kernels.plan import Choice, Join
 from tokenrt.kernels.resident import Chain
 from tokenrt.probe import Probe
+from tokenrt.race.judges import Judge, PluginJudge, WholeJudge
+from tokenrt.race.tuner import Limits, Suspect, Tuner
+from tokenrt.resources import Resources
 from tokenrt.streams import cuda_context
 
 Choices = dict[int, list[Choice]]  # by plan
-Kernels = tuple[str, ...]  # a tactic's, which is how a bad one is known
 
-TIME_LIMIT = 600
-ROUNDS = 2
-CLEAR_GAIN = 0.998  # a smaller one may be the timer's noise
-LEAST_TOLERANCE = 0.05  # between two tactics, as a share of the outputs' spread
+# Of the GPU's time. The whole plan gets this much, and all of TensorRT's plugins as much again.
+TUNING_SECONDS = 10
+HANG_SECONDS = 20  # no launch takes this long
 
 
 def tune(bundle: Bundle, joins: Sequence[Join], sm: int) -> Choices:
-    """A tactic that faults or hangs costs only itself: a new process goes on without it."""
-    banned: dict[Kernels, str] = {}
+    plugins = {join.plan for join in bundle.compiled.plugins}
+    sharing = 1 if joins == [bundle.compiled.whole] else len(plugins)
+    limits, causes = Limits(TUNING_SECONDS / sharing, HANG_SECONDS), list[str]()
     while True:
         try:
-            return in_child(partial(_tune_here, bundle, joins, sm, list(banned)), TIME_LIMIT)
+            return in_child(partial(_tune_here, bundle, joins, sm, limits))
         except ChildError as error:
-            if not error.last_mark or error.last_mark in banned:
-                causes = list(banned.values())[-1:]
-                raise ChildError(". ".join([str(error), *causes])) from error
-            say(f"  {' with '.join(error.last_mark)} is left out: {error}")
-            banned[error.last_mark] = str(error)
+            suspect: Suspect | None = error.last_mark
+            if suspect and suspect.overlaps:
+                say(f"  Launches will not overlap: {error}")
+                limits = replace(limits, may_overlap=False)
+            elif suspect and suspect.kernels:
+                say(f"  {' with '.join(suspect.kernels)} is left out: {error}")
+                limits = replace(limits, banned=(*limits.banned, suspect.kernels))
+            else:
+                raise ChildError(". ".join([str(error), *causes[-1:]])) from error
+            causes.append(str(error))
 
 
-def _tune_here(bundle: Bundle, joins: Sequence[Join], sm: int, banned: list[Kernels]) -> Choices:
+def _tune_here(bundle: Bundle, joins: Sequence[Join], sm: int, limits: Limits) -> Choices:
     probe, constants = Probe.decode(bundle.read(PROBE)), read_constants(bundle)
+    images = np.resize(probe.images, (bundle.manifest.batch, *probe.images.shape[1:]))
     choices = {}
-    with cuda_context() as pycuda:
-        launcher, stream = load_kernels(bundle, sm), pycuda.Stream()
+    with cuda_context(), closing(Resources()) as resources:
+        launcher, stream = load_kernels(bundle, sm), resources.stream()
         for join in {each.plan: each for each in joins}.values():
-            plan = bundle.compiled.plan(join)
-            inputs = example_inputs(plan, probe.images, bundle.manifest.batch)
-            chain = Chain(plan, launcher, constants[join], inputs, stream.handle)
-            choices[plan.id] = fastest_choices(chain, 2 * probe.tolerance, banned)
+            plan, is_whole = bundle.compiled.plan(join), join == bundle.compiled.whole
+            judge: Judge = WholeJudge(probe, join) if is_whole else PluginJudge(probe, join, bundle)
+            chain = Chain(plan, launcher, constants[join], judge.inputs(images), stream)
+            with closing(chain):
+                choices[plan.id] = Tuner(chain, judge, limits).tune()
     return choices
-
-
-def example_inputs(plan: LaunchPlan, images: np.ndarray, batch: int) -> list[np.ndarray]:
-    random = np.random.default_rng(0)
-    return [
-        np.resize(images, (batch, *port.shape))
-        if port.dtype == "uint8"
-        else random.standard_normal((batch, *port.stored_shape), np.float32).astype(port.dtype)
-        for port in plan.inputs
-    ]
-
-
-def fastest_choices(
-    chain: Chain, tolerance: float = 0, banned: Collection[Kernels] = ()
-) -> list[Choice]:
-    steps = chain.plan.steps
-    alike: dict[tuple[Kernels, ...], list[int]] = {}
-    for at, step in enumerate(steps):
-        alike.setdefault(tuple(map(_kernels, step)), []).append(at)
-    usable = [
-        [each for each in tactics if _kernels(step[each]) not in banned]
-        for step, tactics in zip(
-            steps, chain.plan.tactics_within(chain.launcher.kernels), strict=True
-        )
-    ]
-    if not all(usable):
-        raise TokenrtError(f"no tactic of {steps[usable.index([])][0][-1].kernel} runs on this GPU")
-    for first, *_ in alike.values():
-        for tactic in usable[first]:
-            _try_alone(chain, steps[first][tactic])
-
-    chosen = [Choice(tactics[0]) for tactics in usable]
-    expected = chain.run(chosen)
-    best = chain.microseconds(chosen)
-    for group in [*alike.values()] * ROUNDS:
-        for tactic in usable[group[0]]:
-            for early in (True, False) if chain.launcher.overlaps else (True,):
-                other = [Choice(tactic, early) if at in group else c for at, c in enumerate(chosen)]
-                if other == chosen:
-                    continue
-                mark(_kernels(steps[group[0]][tactic]))
-                time = chain.microseconds(other)
-                if time < CLEAR_GAIN * best and _agree(chain.run(other), expected, tolerance):
-                    chosen, best = other, time
-                mark(None)
-    return chosen
-
-
-def _try_alone(chain: Chain, tactic: Tactic) -> None:
-    """So that a fault is laid to the tactic that caused it."""
-    plan, chain.plan = chain.plan, replace(chain.plan, steps=((tactic,),), conditions=())
-    mark(_kernels(tactic))
-    chain.run([Choice(0)])
-    mark(None)
-    chain.plan = plan
-
-
-def _agree(outputs: list[np.ndarray], expected: list[np.ndarray], tolerance: float) -> bool:
-    def difference(a: np.ndarray, b: np.ndarray) -> float:
-        if b.dtype.kind != "f":  # a mask
-            return float(np.mean(a != b))
-        exact = b.astype(np.float32)
-        return float(
-            np.sqrt(np.mean(np.square(a - exact)))
-            / max(exact.std(), 1e-3 * abs(exact.mean()), 1e-9)
-        )
-
-    return all(
-        each <= max(tolerance, LEAST_TOLERANCE) for each in map(difference, outputs, expected)
-    )
-
-
-def _kernels(tactic: Tactic) -> Kernels:
-    return tuple(launch.kernel for launch in tactic)

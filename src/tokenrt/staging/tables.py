@@ -1,7 +1,6 @@
 """The tables that make the frame kernels do what `preprocess` and the overlay do on the CPU.
 
-They hold OpenCV's and Pillow's own fixed-point weights, for the same passes in the same order.
-A line is a row's bytes, so that the kernels know nothing of pixels or channels.
+A table is a header of eight INT32s, and then arrays. The kernels say what each holds.
 """
 
 from functools import lru_cache
@@ -9,95 +8,95 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenrt.preprocess import Resize, Size, crop_steps, letterbox_place, resize_mask, resize_steps
+from tokenrt.paint import Paint
+from tokenrt.preprocess import Resize, Size, resize_mask
+from tokenrt.staging.filters import Filter, frame_filters
 
-# Bits dropped from a line's sum, from its weighted share, and from the total.
-OPENCV_SHIFTS, PILLOW_SHIFTS = (4, 16, 2), (0, 0, 22)
-Shape = tuple[int, int, int]
+HEADER = 8
+RESIZED_PIXELS = 128  # that a program of `resize` writes, in one line
+TINTED_WORDS, TINTED_LINES = 512, 4  # that a program of `tint` writes
+WEIGHT_BITS = 14
+TAPS_AT_ONCE = 4
 
-
-class Axis(NamedTuple):
-    """Each is (taps, outputs)."""
-
-    indices: np.ndarray
-    weights: np.ndarray
+Shape = tuple[int, int, int]  # height, width, channels
+Box = tuple[slice, slice]
 
 
 class Pass(NamedTuple):
-    size: Size  # of its output
-    table: np.ndarray
+    """One launch of a frame kernel."""
+
+    table: bytes
+    grid: tuple[int, int, int]
+    output_bytes: int
 
 
-@lru_cache(32)
-def resize_passes(shape: Shape, how: Resize, size: Size) -> list[Pass]:
-    passes: list[Pass] = []
+def pitch_of(width: int, channels: int) -> int:
+    """The bytes from one line to the next: the kernels move whole 4-byte words."""
+    return -(-width * channels // 4) * 4
 
-    def add(down: Axis, across: Axis, shifts: tuple[int, int, int]) -> None:
-        nonlocal shape
-        made = down.indices.shape[1], across.indices.shape[1]
-        header = made[0], 3 * made[1], len(down.indices), len(across.indices), *shifts, 0
-        lines = down.indices * shape[1] * shape[2], down.weights
-        columns = _bytes(across.indices, shape[2]), across.weights.repeat(3, 1)
-        passes.append(Pass(made, _joined(header, *lines, *columns)))
-        shape = (*made, 3)
 
+@lru_cache(64)
+def resize_plan(shape: Shape, how: Resize, size: Size) -> tuple[Box, list[Pass]]:
+    """The part of the frame that is needed, and the passes from it to the network's input."""
+    (down, across), *later = frame_filters(shape[:2], how, size)
+    box = slice(0, shape[0]), slice(0, shape[1])
     if how == "crop":
-        halvings, (left, top, right, bottom) = crop_steps(shape[:2], size)
-        for height, width in halvings:
-            add(_bilinear(shape[0], height), _bilinear(shape[1], width), OPENCV_SHIFTS)
-        add(_unchanged(shape[0]), _bicubic(shape[1], left, right, size[1]), PILLOW_SHIFTS)
-        add(_bicubic(shape[0], top, bottom, size[0]), _unchanged(shape[1]), PILLOW_SHIFTS)
-        return passes
-    inner, corner = letterbox_place(shape[:2], size) if how == "letterbox" else (size, (0, 0))
-    *halvings, _ = resize_steps(shape[:2], inner)
-    for height, width in halvings:
-        add(_bilinear(shape[0], height), _bilinear(shape[1], width), OPENCV_SHIFTS)
-    down, across = (
-        Axis(*(np.pad(each, ((0, 0), (before, whole - made - before))) for each in axis))
-        for length, made, before, whole in zip(shape, inner, corner, size, strict=False)
-        for axis in [_bilinear(length, made)]
+        (lines, down), (columns, across) = down.cropped(), across.cropped()
+        box = lines, columns
+    pairs, width, channels = [(down, across), *later], box[1].stop - box[1].start, shape[2]
+    passes = []
+    for at, (down, across) in enumerate(pairs, 1):
+        out_pitch = 3 * across.outputs if at == len(pairs) else pitch_of(across.outputs, 3)
+        passes.append(_resize_pass(down, across, pitch_of(width, channels), channels, out_pitch))
+        width, channels = across.outputs, 3
+    return box, passes
+
+
+def _resize_pass(down: Filter, across: Filter, pitch: int, channels: int, out_pitch: int) -> Pass:
+    line_weights, weights = _fixed_point(down.weights), _fixed_point(across.weights)
+    weights = np.pad(weights, ((0, -len(weights) % TAPS_AT_ONCE), (0, 0)))
+    pairs = weights[0::2] & 0xFFFF | weights[1::2] << 16
+    header = (down.outputs, across.outputs, len(line_weights), len(weights) // TAPS_AT_ONCE)
+    table = _joined(
+        (*header, pitch, channels, out_pitch), down.firsts, line_weights, across.firsts, pairs
     )
-    add(down, across, OPENCV_SHIFTS)
-    return passes
+    grid = (-(-across.outputs // RESIZED_PIXELS), down.outputs, 1)
+    return Pass(table, grid, down.outputs * out_pitch)
 
 
-@lru_cache(32)
-def tint_table(shape: Shape, mask_size: Size) -> np.ndarray:
+def _fixed_point(weights: np.ndarray) -> np.ndarray:
+    """The running sums are rounded, so that each output's weights still add up to exactly one."""
+    sums = np.rint(weights.cumsum(0) * 2**WEIGHT_BITS).astype(np.int32)
+    return np.diff(sums, axis=0, prepend=np.int32(0))
+
+
+@lru_cache(64)
+def tint_pass(shape: Shape, mask_size: Size, class_bytes: int) -> Pass:
     height, width, channels = shape
-    lines, columns = (
-        resize_mask(np.arange(length, dtype=np.int32)[None], (1, wanted))
-        for length, wanted in zip(mask_size, shape, strict=False)
+    mask_lines, mask_columns = (
+        resize_mask(np.arange(length, dtype=np.int32)[None], (1, wanted))[0]
+        for length, wanted in zip(mask_size, (height, width), strict=True)
     )
-    header, own = (height, 3 * width, width * channels, 0), _bytes(np.arange(width)[None], channels)
-    return _joined(header, lines * mask_size[1], own, columns.repeat(3, 1))
+    # A run is up to TINTED_LINES lines of the frame that lie on one line of the mask.
+    into_mask_line = np.arange(height) - np.searchsorted(mask_lines, mask_lines)
+    firsts = np.flatnonzero(into_mask_line % TINTED_LINES == 0)
+    counts = np.diff(firsts, append=height)
+    words = pitch_of(width, 3) // 4
+    left = np.arange(words) * 4 // 3  # a word of the picture holds parts of two pixels
+    under_word = mask_columns[left] | mask_columns[np.minimum(left + 1, width - 1)] << 16
+    header = (len(firsts), words, pitch_of(width, channels) // 4, channels, class_bytes)
+    table = _joined(header, firsts, counts, mask_lines[firsts] * mask_size[1], under_word)
+    return Pass(table, (-(-words // TINTED_WORDS), len(firsts), 1), 4 * words * height)
 
 
-def _bilinear(length: int, outputs: int) -> Axis:
-    place = ((np.arange(outputs) + 0.5) * (length / outputs) - 0.5).astype(np.float32)
-    first = np.floor(place)
-    weights = np.rint(np.array([1 - (place - first), place - first]) * 2048)
-    return Axis(np.array([first, first + 1]).clip(0, length - 1), weights)
+@lru_cache(64)
+def paint_table(paint: Paint, least_confidence: float) -> bytes:
+    """The opacity in 256ths and the FP32 threshold; then each class's B, G, R, and 255 if shown."""
+    header = (round(256 * paint.opacity), int(np.float32(least_confidence).view(np.int32)))
+    colours = np.column_stack([paint.colours, 255 * paint.shown]).astype(np.uint8)
+    return _joined(header, colours.view(np.int32))
 
 
-def _bicubic(length: int, start: float, end: float, outputs: int) -> Axis:
-    """Widened by the zoom, so that nothing aliases. Pillow takes the box in FP32."""
-    zoom = float(np.float32(end) - np.float32(start)) / outputs
-    centres, stretch = float(np.float32(start)) + (np.arange(outputs) + 0.5) * zoom, max(zoom, 1)
-    first = np.floor(centres - 2 * stretch + 0.5).clip(0)
-    indices = first + np.arange(2 * int(np.ceil(2 * stretch)) + 1)[:, None]
-    x = np.abs(indices - centres + 0.5) / stretch
-    weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (((x - 5) * x + 8) * x - 4))
-    weights *= (x < 2) & (indices < length)
-    return Axis(indices.clip(0, length - 1), np.rint(weights / weights.sum(0) * 2**22))
-
-
-def _unchanged(length: int) -> Axis:
-    return Axis(np.arange(length)[None], np.ones((1, length)))
-
-
-def _bytes(pixels: np.ndarray, channels: int) -> np.ndarray:
-    return (pixels[..., None] * channels + np.arange(3)).reshape(len(pixels), -1)
-
-
-def _joined(header: tuple[int, ...], *parts: np.ndarray) -> np.ndarray:
-    return np.concatenate([header, *(each.ravel() for each in parts)]).astype(np.int32)
+def _joined(header: tuple[int, ...], *arrays: np.ndarray) -> bytes:
+    padded = np.pad(header, (0, HEADER - len(header)))
+    return np.concatenate([padded, *(each.ravel() for each in arrays)]).astype(np.int32).tobytes()

@@ -13,7 +13,7 @@ from tokenrt.bundle import GRAPH, Bundle
 from tokenrt.errors import TokenrtError
 from tokenrt.files import write_whole
 from tokenrt.fused import inline, set_nodes
-from tokenrt.kernels.loading import read_constants
+from tokenrt.kernels.loading import ends_of, read_constants
 from tokenrt.kernels.plan import Join
 from tokenrt.trt import plugin
 from tokenrt.trt.library import Library
@@ -66,11 +66,7 @@ def with_one_image(original: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _plugin_node(model: onnx.ModelProto, join: Join, has_constants: bool) -> onnx.NodeProto:
-    name, inputs, outputs = join.nodes[0], list(join.inputs), list(join.outputs)
-    if not outputs:
-        node = next(each for each in model.graph.node if each.name == name)
-        stored = {each.name for each in model.graph.initializer}
-        inputs, outputs = [each for each in node.input if each not in stored], list(node.output)
+    name, (inputs, outputs) = join.nodes[0], ends_of(join, model)
     inputs += [f"{name}/constants"] * has_constants
     identity = {"plugin_version": plugin.VERSION, "plugin_namespace": plugin.NAMESPACE}
     return helper.make_node(plugin.NAME, inputs, outputs, name, plan=join.plan, **identity)

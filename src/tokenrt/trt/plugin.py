@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -24,19 +25,23 @@ class LoadedPlan:
     key: np.ndarray  # a PluginField does not own its buffer
 
 
-loaded_plans: dict[int, LoadedPlan] = {}
+# A plan's kernels stay loaded for as long as a backend holds it.
+loaded_plans: WeakValueDictionary[int, LoadedPlan] = WeakValueDictionary()
 launch_failures: list[Exception] = []  # TensorRT only prints what enqueue raises
 
 
-def load_plans(bundle: Bundle, sm: int, choices: Mapping[int, Sequence[Choice]]) -> None:
-    """Load these plans' kernels into the current context, before any build or capture."""
-    if missing := [
-        plan for plan in bundle.compiled.plans if plan.id in choices.keys() - loaded_plans
-    ]:
-        launcher = load_kernels(bundle, sm)
-        for plan in missing:
-            key = np.array([plan.id], np.int32)
-            loaded_plans[plan.id] = LoadedPlan(plan, choices[plan.id], launcher, key)
+def load_plans(
+    bundle: Bundle, sm: int, choices: Mapping[int, Sequence[Choice]]
+) -> list[LoadedPlan]:
+    """Load these plans' kernels, before any build or capture. They last as long as the result."""
+    held = []
+    for plan in bundle.compiled.plans:
+        if chosen := choices.get(plan.id):
+            if not (loaded := loaded_plans.get(plan.id)):
+                launcher = load_kernels(bundle, sm, plan.kernels_of(chosen))
+                loaded = LoadedPlan(plan, chosen, launcher, np.array([plan.id], np.int32))
+            held.append(loaded_plans.setdefault(plan.id, loaded))
+    return held
 
 
 @cache  # also keeps the creator alive, which the registry does not

@@ -14,7 +14,7 @@ from tokenrt.errors import TokenrtError
 from tokenrt.model import Model
 from tokenrt.preprocess import as_bgr
 from tokenrt.result import Result
-from tokenrt.staging.uploads import Staged
+from tokenrt.staging.frames import Staged
 from tokenrt.timing import Latencies
 from tokenrt.video.frames import Frame, Sink, Source
 from tokenrt.video.handoff import Handoff

@@ -101,6 +101,7 @@ class _Loop:
     ) -> None:
         self.model, self.outputs, self.paint = model, outputs, outputs.style.paint(model)
         self.on_result, self.draw, self.limit = on_result, draw, limit
+        self.needs_pictures = bool(outputs.needs_pictures or draw)
         self.to_infer, self.to_draw = Event(), Event()
         self.lanes = [
             Lane(source, own, self.to_infer, self.to_draw)
@@ -163,12 +164,13 @@ class _Loop:
         return thread
 
     def _infer(self, confidence: bool, min_confidence: float) -> None:
+        paint = self.paint if self.needs_pictures else None
         for batch in batches(self.lanes, self.model.manifest.batch, self.to_infer):
             frames, inputs = zip(
                 *filter(None, (lane.captured.get() for lane in batch)), strict=True
             )
             start, sizes = time.perf_counter(), [frame.image.shape[:2] for frame in frames]
-            results = self.model.answer(inputs, sizes, confidence, min_confidence)
+            results = self.model.answer(inputs, sizes, confidence, min_confidence, paint)
             seconds = time.perf_counter() - start
             for lane, frame, given, result in zip(batch, frames, inputs, results, strict=True):
                 lane.summary.stages["inference"].add(seconds)
@@ -180,7 +182,7 @@ class _Loop:
         total = sum(counts) if all(counts) else None
         for lane, frame, given, result in progress(self._results(), "frames", total):
             picture = frame.image
-            if self.outputs.needs_pictures or self.draw:
+            if self.needs_pictures:
                 with lane.timed("draw"):
                     picture = self._picture(lane, frame, given, result)
             lane.hand_on((frame, result, picture))

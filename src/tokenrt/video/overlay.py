@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 from tokenrt.paint import Paint
 from tokenrt.preprocess import as_bgr
 from tokenrt.result import Result
-from tokenrt.staging.uploads import Staged
+from tokenrt.staging.frames import Staged
 
 LEGEND_ROWS = 12
 PANEL = (32, 32, 32)
@@ -26,9 +26,11 @@ def draw_result(
 ) -> np.ndarray:
     """A new BGR image."""
     if not result.is_mask:
-        picture = as_bgr(image).copy()
-    elif isinstance(given, Staged):
-        picture = given.tinted(result.output, paint)
+        picture = as_bgr(image)
+        if picture is image:
+            picture = picture.copy()
+    elif isinstance(given, Staged) and given.picture is not None:
+        picture = given.picture
     else:
         picture = paint.tinted(image, result.output)
     if has_legend:

@@ -1,14 +1,13 @@
-"""Stand-ins for TensorRT, pycuda and the CUDA driver.
+"""A stand-in for TensorRT, which does not install here. The driver under it is real.
 
-They keep the rules that the real ones document, and compute for real: standard nodes on ONNX
-Runtime, and the product's plugin and launcher in Triton's interpreter.
+It keeps the rules that TensorRT documents. Standard nodes run on ONNX Runtime, as host functions on
+the stream, and the product's plugin launches its compiled kernels on pinned memory.
 """
 
 import copy
 import ctypes
 import enum
 import itertools
-import threading
 from functools import partial
 from types import SimpleNamespace as Namespace
 
@@ -18,194 +17,17 @@ from hybrid import run_nodes
 
 from tokenrt.backends.cpu import open_session
 from tokenrt.fused import port_of
-from tokenrt.kernels.plan import Launch
-from tokenrt.plugins.interpreter import InterpretedLauncher, poisoned
+from tokenrt.gpu import call, driver
+from tokenrt.kernels.operations import Download, Upload
+from tokenrt.resources import Resources
 from tokenrt.trt import plugin
 
-Status = enum.IntEnum(
-    "Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_INVALID_VALUE": 1, "CUDA_ERROR_ILLEGAL_ADDRESS": 700}
-)
-OK = Status.CUDA_SUCCESS
-STREAM = 7  # the benchmarks' own
-INTERPRETING = threading.RLock()  # the interpreter runs one kernel at a time
+HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def view(address, shape, dtype):
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_byte * size).from_address(address), dtype).reshape(shape)
-
-
-class Cuda:
-    """The driver. Work on the stream waits until it is synchronised, or is recorded in a capture.
-
-    Its clock moves by `cost(kernel, early)` for each launch. Replays that are queued behind each
-    other are being timed, and compute nothing, since the interpreter is slow.
-    """
-
-    CUstream = int
-    CUfunction_attribute = Namespace(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8)
-    CUstreamCaptureMode = Namespace(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL=1)
-    CUlaunchAttributeID = Namespace(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION=6)
-
-    def __init__(self):
-        self.cubins, self.kernels = {}, {}  # by image, and by name
-        self.queues, self.captures, self.replays, self.launched = {STREAM: []}, {}, 0, []
-        self.graphs, self.uploads, self.replaying = 0, [], set()
-        self.current, self.clock, self.timing, self.faulted = threading.local(), 0.0, False, False
-        self.version, self.refuse_launches = 12060, False
-        self.cost, self.faults, self.idles = lambda kernel, early: 1.0, set(), set()
-
-    def CUlaunchConfig(self):
-        return Namespace(attrs=[], numAttrs=0)
-
-    def CUlaunchAttribute(self):
-        return Namespace(value=Namespace())
-
-    def needs_context(self):
-        assert getattr(self.current, "depth", 0), "no context is current on this thread"
-
-    def not_under_capture(self):
-        self.needs_context()
-        assert not getattr(self.current, "captures", False), "this call would spoil the capture"
-
-    def new_stream(self):
-        self.queues[handle := STREAM + len(self.queues)] = []
-        return Namespace(handle=handle)
-
-    def submit(self, work, stream):
-        self.needs_context()
-        self.captures.get(stream, self.queues[stream]).append(work)
-
-    def cuDriverGetVersion(self):
-        return OK, self.version
-
-    def cuModuleLoadData(self, image):
-        self.not_under_capture()
-        return OK, Namespace(cubin=self.cubins[image], shared_limit=48 * 1024)
-
-    def cuModuleGetFunction(self, module, name):
-        assert name.decode() == module.cubin.entry
-        return OK, module
-
-    def cuFuncSetAttribute(self, function, attribute, value):
-        assert attribute == 8
-        function.shared_limit = value
-        return (OK,)
-
-    def cuLaunchKernelEx(self, config, function, parameters, extra):
-        cubin = function.cubin
-        if self.refuse_launches:
-            return (Status.CUDA_ERROR_INVALID_VALUE,)
-        assert (config.blockDimX, config.blockDimY, config.blockDimZ) == (cubin.threads, 1, 1)
-        assert config.sharedMemBytes == cubin.shared_bytes <= function.shared_limit
-        assert config.numAttrs == len(config.attrs)
-        assert not config.attrs or (cubin.sm >= 90 and self.version >= 12030)
-        grid = (config.gridDimX, config.gridDimY, config.gridDimZ)
-        assert min(grid) > 0 and max(grid[1:]) <= 65535
-        kernel = self.kernels[cubin.kernel]
-        count = sum(kind is not None for kind in kernel.parameters.values())
-        places = view(parameters, count + 2, np.uint64)
-        values = [int(view(int(at), (), np.uint64)) for at in places]
-        assert values[count:] == [0, 0]
-        overlaps = any(each.value.programmaticStreamSerializationAllowed for each in config.attrs)
-        self.launched.append(Namespace(kernel=kernel, grid=grid, values=values, overlaps=overlaps))
-        self.submit(partial(self.execute, kernel, grid, values[:count]), config.hStream)
-        return (OK,)
-
-    def execute(self, kernel, grid, values):
-        self.clock += self.cost(kernel, values[-1])
-        self.faulted |= kernel.name in self.faults
-        if not self.timing and kernel.name not in self.idles:
-            InterpretedLauncher([kernel]).launch(Launch(kernel.name, (), ()), grid, values)
-
-    def cuStreamSynchronize(self, stream):
-        self.not_under_capture()
-        with INTERPRETING:
-            while self.queues[stream]:
-                self.queues[stream].pop(0)()
-            self.timing = self.timing and stream not in self.replaying
-            self.replaying.discard(stream)
-        return (Status.CUDA_ERROR_ILLEGAL_ADDRESS if self.faulted else OK,)
-
-    def cuStreamBeginCapture(self, stream, mode):
-        self.not_under_capture()
-        self.captures[stream], self.current.captures = [], True
-        return (OK,)
-
-    def cuStreamEndCapture(self, stream):
-        self.graphs, self.current.captures = self.graphs + 1, False
-        return OK, self.captures.pop(stream)
-
-    def cuGraphInstantiate(self, graph, flags):
-        return OK, list(graph)
-
-    def cuGraphDestroy(self, graph):
-        graph.clear()
-        return (OK,)
-
-    cuGraphExecDestroy = cuGraphDestroy
-
-    def cuGraphLaunch(self, graph, stream):
-        self.replays, self.timing = self.replays + 1, stream in self.replaying
-        self.replaying.add(stream)
-        for work in graph:
-            self.submit(work, stream)
-        return (OK,)
-
-
-def make_pycuda(cuda):
-    class Allocation:
-        def __init__(self, size):
-            cuda.not_under_capture()
-            assert size > 0
-            self.memory = np.zeros(size, np.uint8)
-
-        def __int__(self):
-            return self.memory.ctypes.data
-
-        def like(self, array):
-            return self.memory[: array.nbytes].view(array.dtype).reshape(array.shape)
-
-    def move(by):
-        cuda.current.depth = getattr(cuda.current, "depth", 0) + by
-
-    def copy_now(to, of):
-        cuda.not_under_capture()
-        np.copyto(to, of)
-
-    def copy_later(to, of, stream):
-        cuda.submit(partial(np.copyto, to, of), stream.handle)
-
-    def upload(to, host, stream):
-        cuda.uploads.append(host.nbytes)
-        is_address = isinstance(to, int)
-        copy_later(view(to, host.shape, host.dtype) if is_address else to.like(host), host, stream)
-
-    class Mapped(bytearray):
-        def get_device_pointer(self):
-            return np.frombuffer(self, np.uint8).ctypes.data
-
-    def pinned(shape, dtype, mem_flags=0):
-        cuda.not_under_capture()
-        return np.ndarray(shape, dtype, Mapped(shape) if mem_flags == 2 else None)
-
-    pycuda = Namespace(
-        Error=type("Error", (Exception,), {}),
-        Context=Namespace(pop=lambda: move(-1), synchronize=cuda.not_under_capture),
-        Stream=cuda.new_stream,
-        host_alloc_flags=Namespace(DEVICEMAP=2),
-        pagelocked_empty=pinned,
-        memcpy_dtod_async=lambda to, of, size, stream: copy_later(
-            view(to, size, np.uint8), view(of, size, np.uint8), stream
-        ),
-        mem_alloc=Allocation,
-        memset_d8=lambda to, value, size: copy_now(to.memory[:size], np.uint8(value)),
-        memcpy_htod=lambda to, host: copy_now(to.like(host), host),
-        memcpy_dtoh=lambda host, of: copy_now(host, of.like(host)),
-        memcpy_htod_async=upload,
-        memcpy_dtoh_async=lambda host, of, stream: copy_later(host, of.like(host), stream),
-    )
-    return pycuda, Namespace(push=lambda: move(1))
+def on_gpu(array):
+    """The GPU's address of pinned memory, which under unified addressing is the CPU's."""
+    return array.ctypes.data
 
 
 class TensorRT:
@@ -223,12 +45,24 @@ class TensorRT:
     ExecutionContextAllocationStrategy = Namespace(USER_MANAGED=2)
     nptype = staticmethod(onnx.helper.tensor_dtype_to_np_dtype)
 
-    def __init__(self, cuda):
-        self.cuda, self.builds, self.runs_fail, self.has_tf32 = cuda, 0, False, True
+    def __init__(self):
+        self.builds, self.runs_fail, self.has_tf32 = 0, False, True
+        self.errors, self.host_functions = [], []  # graphs call those for as long as they live
         self.refused_ops, self.spoil = set(), lambda kinds, outputs: None
         self.timings_read = []
         for name in ("V3", "V3OneCore", "V3OneBuild", "V3OneRuntime", "CreatorV3One"):
             setattr(self, f"IPlugin{name}", type(name, (), {}))
+
+    def submit(self, work, stream):
+        def guarded(_):
+            try:
+                work()
+            except Exception as error:  # ctypes would only print it
+                self.errors.append(error)
+
+        self.host_functions.append(function := HostFunction(guarded))
+        address = ctypes.cast(function, ctypes.c_void_p).value
+        call(driver().cuLaunchHostFunc, stream, driver().CUhostFn(address), 0)
 
     def PluginField(self, name, data, kind):
         assert data.dtype == np.int32 and data.size == 1
@@ -325,10 +159,22 @@ class Engine:
             len(self.tensors),
             list(self.tensors).__getitem__,
         )
-        self.num_layers = len(model.graph.node)
+        self.num_layers, self.resources = len(model.graph.node), Resources()
+        self.pinned = {
+            name: self.poisoned((self.largest_batch, *shape_of(value)[1:]), self._dtype(name))
+            for name, value in self.tensors.items()
+        }
         self.layers = {
             node.name: PluginLayer(self, node) for node in model.graph.node if is_plugin(node)
         }
+
+    def poisoned(self, shape, dtype):
+        array = self.resources.pinned(tuple(shape), dtype)
+        array.view(np.uint8).fill(0xFF)
+        return array
+
+    def _dtype(self, name):
+        return np.dtype(self.trt.nptype(self.get_tensor_dtype(name))).name
 
     def create_execution_context(self, strategy):
         context = copy.copy(self)
@@ -356,13 +202,11 @@ class Engine:
         self.shape = shape
         return self.least_batch <= shape[0] <= self.largest_batch
 
-    def bound(self, name, shape):
-        return view(self.addresses[name], shape, self.trt.nptype(self.get_tensor_dtype(name)))
-
     def execute_async_v3(self, stream):
         """As in TensorRT, a plugin's `enqueue` is called now, and so also under a capture."""
         assert self.has_memory
-        values, submit = {"images": self.bound("images", self.shape)}, self.trt.cuda.submit
+        bound = {name: array[: self.shape[0]] for name, array in self.pinned.items()}
+        values, submit = {"images": bound["images"]}, self.trt.submit
         names = [each.name for each in self.model.graph.output]
 
         def run_whole():  # also other tools' graphs, which our CPU backend does not take
@@ -373,8 +217,10 @@ class Engine:
             outputs = {name: values[name] for name in names}
             self.trt.spoil({each.kind for each in self.layers.values()}, outputs)
             for name, value in outputs.items():
-                self.bound(name, value.shape)[:] = value
+                bound[name][:] = value
 
+        images = bound["images"]
+        Download(images.ctypes.data, self.addresses["images"], images.nbytes).enqueue(stream)
         for plugins, nodes in itertools.groupby(self.model.graph.node, is_plugin):
             for node in nodes if plugins else ():
                 self.layers[node.name].enqueue(values, self.shape[0], stream)
@@ -382,6 +228,10 @@ class Engine:
                 part = partial(run_nodes, self.model, list(nodes), values)
                 submit(part if self.layers else run_whole, stream)
         submit(finish, stream)
+        for name in names:
+            Upload(self.addresses[name], bound[name].ctypes.data, bound[name].nbytes).enqueue(
+                stream
+            )
         return not self.trt.runs_fail
 
 
@@ -390,7 +240,7 @@ class PluginLayer:
 
     def __init__(self, engine, node):
         trt, model, self.node = engine.trt, engine.model, node
-        self.cuda, constants = trt.cuda, {each.name: each for each in model.graph.initializer}
+        self.submit, constants = trt.submit, {each.name: each for each in model.graph.initializer}
         settings = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
         assert settings["plugin_namespace"].decode() == trt.creator.plugin_namespace
         fields = [
@@ -402,10 +252,12 @@ class PluginLayer:
         self.memory = {}
         for name in (*node.input, *node.output):
             if name in constants:
-                self.memory[name] = onnx.numpy_helper.to_array(constants[name])
+                stored = onnx.numpy_helper.to_array(constants[name])
+                self.memory[name] = engine.poisoned(stored.shape, stored.dtype.name)
+                self.memory[name][:] = stored
             else:
                 port = port_of(model, name)
-                self.memory[name] = poisoned((engine.largest_batch, *port.shape), port.dtype)
+                self.memory[name] = engine.poisoned((engine.largest_batch, *port.shape), port.dtype)
         shapes = [list(each.shape) for each in self.memory.values()]
         types = {"int32": "INT32", "float16": "HALF", "float32": "FLOAT"}
         kinds = [trt.DataType[types[each.dtype.name]] for each in self.memory.values()]
@@ -425,11 +277,12 @@ class PluginLayer:
             if layout.name == "HWC8":  # the same shape, over channel-last memory in eights
                 assert kind.name == "HALF"
                 batch, channels, *size = shapes[at]
-                padded = poisoned((batch, *size, -(-channels // 8) * 8), "float16")
+                padded = engine.poisoned((batch, *size, -(-channels // 8) * 8), "float16")
                 self.memory[name] = padded[..., :channels].transpose(0, 3, 1, 2)
         ends = [Namespace(max=each) for each in shapes]
         built.configure_plugin(ends[:count], ends[count:])
-        self.workspace = np.empty(built.get_workspace_size(ends[:count], ends[count:]), np.uint8)
+        size = built.get_workspace_size(ends[:count], ends[count:])
+        self.workspace = engine.poisoned((max(1, size),), "uint8")
         again = trt.creator.create_plugin(node.name, built.get_fields_to_serialize(), "runtime")
         self.plugin = again.attach_to_context(None).get_capability_interface("runtime")
         self.plugin.set_tactic(0)
@@ -450,11 +303,11 @@ class PluginLayer:
             [Namespace(dims=(batch, *self.memory[name].shape[1:])) for name in side]
             for side in sides
         ]
-        pointers = [[self.memory[name].ctypes.data for name in side] for side in sides]
-        self.cuda.submit(take_inputs, stream)
+        pointers = [[on_gpu(self.memory[name]) for name in side] for side in sides]
+        self.submit(take_inputs, stream)
         self.plugin.on_shape_change(*described)
         try:
-            self.plugin.enqueue(*described, *pointers, self.workspace.ctypes.data, stream)
+            self.plugin.enqueue(*described, *pointers, on_gpu(self.workspace), stream)
         except Exception as error:  # TensorRT only prints it
             print(error)
-        self.cuda.submit(give_outputs, stream)
+        self.submit(give_outputs, stream)
