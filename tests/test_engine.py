@@ -42,7 +42,7 @@ def test_the_main_job(cli, tmp_path):
     bundle = open_bundle(tmp_path / "engines" / "ceit_t-int8")
     assert "11 LeFF" in said and "10-class DEMO weights" in said and "coeusguo/ceit" in said
     assert {each.sm for each in bundle.compiled.cubins} == set(DEFAULT_SMS)
-    assert "81 to 104, as the GPU chooses, from pixels to logits, in one launch plan" in said
+    assert "69 to 104, as the GPU chooses, from pixels to logits, in one launch plan" in said
     assert bundle.manifest.int8_share >= 0.85
     assert "parsed the graph" in said and not list(bundle.folder.glob("*.plan"))
     assert " ..." not in cli("engine", "--model=ceit_t", "--precision=int8")

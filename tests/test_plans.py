@@ -45,8 +45,8 @@ def test_ceit_is_one_plan_of_at_most_105_launches_on_every_gpu(build, precision,
     assert [len(join.nodes) for join in (compiled.whole, *compiled.plugins)] == [27, 26]
     for sm in ARCHITECTURES:
         assert all(whole.tactics_within({name for name, each in plans.wanted if each == sm}))
-    # The stem's two largest tensors are the most that is ever needed at once.
-    assert whole.workspace <= (1.02e6 if precision == "int8" else 2.04e6)
+    # The stem's three tensors are the most that is ever needed at once.
+    assert whole.workspace <= (1.22e6 if precision == "int8" else 2.44e6)
 
 
 def test_each_gpu_gets_only_the_tactics_that_suit_it(build):

@@ -117,7 +117,7 @@ def mix(
         for line in tl.static_range(LINES):
             real = x < GRID_WIDTH
             if GRID_HEIGHT % LINES != 0:
-                real &= top + line < GRID_HEIGHT
+                real &= top + line + 0 * x < GRID_HEIGHT
             tl.store(out + start + line * GRID_WIDTH * DEPTH, mixed[line], real)
     elif tl.program_id(1) == 0:
         pass_class_token(
@@ -191,7 +191,7 @@ def mix_and_project(
             for line in tl.static_range(LINES):
                 patches = 1 + (top + line) * GRID_WIDTH + x
                 places = image * TOKEN_IMAGE + patches * WIDTH + columns[part][None, :]
-                real = (top + line < GRID_HEIGHT) & (x < GRID_WIDTH)
+                real = (top + line + 0 * x < GRID_HEIGHT) & (x < GRID_WIDTH)
                 values = finished(
                     sums[part * LINES + line], scales, biases, None, tl.load(token + places, real),
                     None, None, columns[part], passed, GELU, False, WIDTH, SM,

@@ -44,7 +44,7 @@ def product_tiles(rows: int, columns: int, row_bytes: int, source_bytes: int) ->
         (height, width)
         for width, most in MOST_ROWS.items()
         for height in range(32, most + 1, 16)
-        if columns % width == 0
+        if columns % width == 0 and _keeps_warps_apart(height, width)
     ]
     found = []
     for multiprocessors in MULTIPROCESSORS if shapes else ():
@@ -63,6 +63,15 @@ def product_tiles(rows: int, columns: int, row_bytes: int, source_bytes: int) ->
             )
         )
     return list(dict.fromkeys(found))
+
+
+def _keeps_warps_apart(height: int, width: int) -> bool:
+    """Triton lays out all of a tile's parts as suits the last one.
+
+    Unless that is wider than it is tall, the warps share out rows, and some would repeat others'.
+    """
+    row_parts, column_parts = powers_of_two(height), powers_of_two(width)
+    return len(row_parts) * len(column_parts) == 1 or row_parts[-1] < column_parts[-1]
 
 
 def _cost(shape: Size, rows: int, columns: int, multiprocessors: int) -> float:

@@ -136,8 +136,10 @@ def convolve(
             scales += (tl.load(scale + columns[part])[None, :],)
         for band in tl.static_range(len(ROW_PARTS)):
             sums += (zero_sums(weight, ROW_PARTS[band], COLUMN_PARTS[part]),)
-    # The shift gives 0, which the compiler cannot know. It would unroll nine taps, and then spill.
-    end = K + (batch >> 30) if PAD > 0 and K // STEP == 9 else K
+    # The shift gives 0, which the compiler cannot know. It would unroll nine taps, or the few steps
+    # of a large tile, and then spill.
+    WOULD_SPILL: tl.constexpr = (PAD > 0 and K // STEP == 9) or ROWS * COLUMNS > 128 * 128
+    end = K + (batch >> 30) if WOULD_SPILL else K
     await_inputs(early, SM)
     for start in range(0, end, STEP):
         down, across = start // DEPTH // RUNS, start // DEPTH % RUNS

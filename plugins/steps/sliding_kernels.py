@@ -57,13 +57,14 @@ def slide(
     above, here = zeros, zeros  # the sums so far of the output's lines y - 1 and y
     await_inputs(early, SM)
     for y in range(top - 1, tl.minimum(top + LINES, HEIGHT) + 1):
-        line, is_line = source + y * (WIDTH * CHANNELS), (y >= 0) & (y < HEIGHT)
+        line, ys = source + y * (WIDTH * CHANNELS), y + 0 * x  # the interpreter needs a shape
+        is_line = (ys >= 0) & (ys < HEIGHT)
         pixels = (
             tl.load(line - CHANNELS, is_line & (x > 0) & (x < WIDTH), 0),
             tl.load(line, is_line & (x < WIDTH), 0),
             tl.load(line + CHANNELS, is_line & (x < WIDTH - 1), 0),
         )
-        places, real = targets + (y - 1) * (WIDTH * N), (y > top) & (x < WIDTH)
+        places, real = targets + (y - 1) * (WIDTH * N), (ys > top) & (x < WIDTH)
         added = None if residual is None else tl.load(residual + places, real, 0)
         done = add_line(above, pixels, taps, 2)
         above, here = add_line(here, pixels, taps, 1), add_line(zeros, pixels, taps, 0)

@@ -95,7 +95,16 @@ def crop_steps(given: Size, size: Size) -> tuple[list[Size], tuple[float, float,
 
 
 def _resize_and_crop(frame: np.ndarray, size: Size) -> np.ndarray:
-    halvings, box = crop_steps(frame.shape[:2], size)
+    """Across and then down, in two calls: Pillow's own order varies with its version."""
+    halvings, (left, top, right, bottom) = crop_steps(frame.shape[:2], size)
     for step in halvings:
         frame = cv2.resize(frame, step[::-1])
-    return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BICUBIC, box))
+    reach = 2 * max(1, (bottom - top) / size[0]) + 1  # of the filter, past the box
+    first = max(0, int(top - reach))
+    lines, (height, width) = frame[first : int(bottom + reach) + 1], size
+    bicubic = Image.Resampling.BICUBIC
+    narrow = Image.fromarray(lines).resize(
+        (width, len(lines)), bicubic, (left, 0, right, len(lines))
+    )
+    box = (0, top - first, width, bottom - first)
+    return np.asarray(narrow.resize((width, height), bicubic, box))

@@ -9,7 +9,7 @@ from tokenrt.bundle import MANIFEST, open_bundle
 from tokenrt.files import digest
 from tokenrt.plugins.compiler import assemble
 
-WAIT = "griddepcontrol.wait;"
+WAIT = "griddepcontrol.wait ;"
 
 
 def idle(ptx):

@@ -56,6 +56,7 @@ def model(tuned):
 )
 @example(shape=(1, 1, 3), size=(32, 48))
 @example(shape=(32, 48, 4), size=(32, 48))
+@example(shape=(120, 60, 3), size=(32, 48))  # which Pillow 13 would resize down first
 @example(shape=(2, 3000, 3), size=(32, 48))
 def test_resize_and_tint_are_within_two_grey_levels_of_the_cpus(shared_model, how, shape, size):
     task = "segmentation" if how == "stretch" else "classification"

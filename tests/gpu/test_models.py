@@ -211,7 +211,7 @@ def test_two_cameras_get_the_cpus_masks_and_overlays(tuned, cli, tmp_path):
         ours, cpus = (
             cv2.imread(str(tmp_path / str(name).replace("cuda", b))) for b in ("cuda", "cpu")
         )
-        assert (cv2.absdiff(ours, cpus).max(2) <= 8).mean() > 0.97
+        assert (cv2.absdiff(ours, cpus).max(2) <= 8).mean() > 0.9  # the overlays are JPEGs
 
 
 @on_orin

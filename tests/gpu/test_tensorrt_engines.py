@@ -52,14 +52,19 @@ def board(for_gpu, gpu, monkeypatch):
         tried = trial.try_candidate(*arguments)
         return replace(tried, milliseconds=board.milliseconds(tried))
 
-    monkeypatch.setitem(sys.modules, "tensorrt", board.trt)
     monkeypatch.setattr(library, "find_spec", lambda name: name == "tensorrt")
     monkeypatch.setattr(choice, "find_gpu", lambda: board.gpu)
     monkeypatch.setattr(trial, "measure", lambda action: [Latencies()])
     monkeypatch.setattr(trial, "in_child", in_this_process)
     monkeypatch.setattr(candidates, "try_candidate", timed)
     library.open_library.cache_clear()
-    yield lambda *arguments, **options: (for_gpu(*arguments, **options), board)
+
+    def start(*arguments, **options):
+        bundle = for_gpu(*arguments, **options)  # first, or ModelOpt would find the stand-in
+        monkeypatch.setitem(sys.modules, "tensorrt", board.trt)
+        return bundle, board
+
+    yield start
     library.open_library.cache_clear()
     plugin.loaded_plans.clear()
     assert not board.trt.errors
