@@ -32,7 +32,7 @@ TRITON_TYPES = {
 }
 TENSOR_MEMORY_COLUMNS = 512
 MOST_REGISTERS = 255
-MOST_JOBS = 32  # in one process
+MOST_JOBS = 48  # in one process
 SAME_PTX = (80, 86, 87, 89)  # Triton runs once for these, and ptxas for each
 ENVIRONMENT = {
     "TRITON_INTERPRET": "0",
@@ -53,11 +53,10 @@ def compile_kernels(
     for kernel, sm in jobs:
         family = SAME_PTX[0] if sm in SAME_PTX else sm
         batches.setdefault((kernel.name, family), (kernel, []))[1].append(sm)
-    listed, size = list(batches.values()), min(MOST_JOBS, tiles(len(batches), cores()))
-    calls = [
-        partial(_compile_all, listed[start : start + size], assembled_for)
-        for start in range(0, len(listed), max(size, 1))
-    ]
+    # Each process takes two seconds to start, so there are few, with equal shares.
+    listed = list(batches.values())
+    processes = min(len(listed), cores() * tiles(len(listed), cores() * MOST_JOBS))
+    calls = [partial(_compile_all, listed[at::processes], assembled_for) for at in range(processes)]
     try:
         for results in in_parallel(partial(in_child, environment=ENVIRONMENT), calls):
             yield from filter(None, results)
