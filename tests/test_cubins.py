@@ -77,6 +77,29 @@ def test_orins_instructions_can_be_assembled_for_an_h100():
         assert "sm_90" in inspect_cubin(image, "-sass") and not instructions(image)["ACQBULK"]
 
 
+def test_thor_gets_int8_on_its_new_tensor_cores_beside_the_old():
+    found = {
+        (kernel.compiled_as, name)
+        for kernel, _, image in compiled(
+            [native.convolution((64, 9, 9), 64, 3, 1, (True,) * 2)], [110], 1
+        )
+        for name in instructions(image)
+        if name.endswith("MMA") and "sm_110" in inspect_cubin(image, "-sass")
+    }
+    assert found == {(None, "IMMA"), (100, "UTCIMMA")}
+
+
+def test_sharing_ptx_between_sms_gives_each_the_code_that_it_would_get_alone():
+    plans = Plans([87], 1)
+    plan_alone(plans, native.convolution((64, 9, 9), 64, 3, 1, (True,) * 3).node)
+    kernels = list(plans.kernels.values())[-2:]
+    shared = dict(compile_kernels([(each, sm) for each in kernels for sm in (80, 87)]))
+    alone = dict(compile_kernels([(each, 87) for each in kernels]))
+    assert len(alone) == 2
+    for cubin, image in alone.items():
+        assert inspect_cubin(shared[cubin], "-sass") == inspect_cubin(image, "-sass")
+
+
 def test_a_cubin_is_used_only_where_it_runs():
     assert best_sm({80, 86, 90}, 87) is None
     assert best_sm({80, 87}, 89) == 80

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from unittest.mock import patch
 
+import msgspec
 import numpy as np
 import pytest
 from conftest import ROOT
@@ -24,6 +25,7 @@ from tokenrt.calib.lower import lower
 from tokenrt.calib.record import Calibration, read_calibration
 from tokenrt.files import digest
 from tokenrt.kernels.loading import read_constants
+from tokenrt.kernels.plan import Choice
 from tokenrt.kernels.targets import ARCHITECTURES
 from tokenrt.options import BuildOptions
 from tokenrt.pipeline.models import ceit
@@ -191,6 +193,10 @@ def test_damaged_plans_or_constants_are_refused(tiny, tmp_path):
     (folder / "plans.json").write_text("{}")
     with pytest.raises(TokenrtError, match=r"plans\.json is missing or damaged"):
         open_bundle(folder)
+
+
+def test_choices_that_earlier_releases_recorded_still_overlap():
+    assert msgspec.json.decode(b"[2, false]", type=Choice) == Choice(2, early=False, overlaps=True)
 
 
 def test_format_1_keeps_its_launches_and_constants():

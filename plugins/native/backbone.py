@@ -52,7 +52,8 @@ def stem(graph: TypedGraph, node: NodeProto) -> Wired | None:
         {} if to_int8 is None else {"stem.gain": to_int8[0] * constants["stem.input_scale"]}
     )
     relu = bool(walk.step("Relu"))
-    return graph.wire("Stem", walk, ["images"], constants, walk.quantiser(), relu=relu)
+    op = graph.wire("Stem", walk, ["images"], constants, walk.quantiser(), relu=relu)
+    return replace(op, name=conv.name)
 
 
 def convolution(graph: TypedGraph, node: NodeProto) -> Wired | None:

@@ -84,8 +84,9 @@ def _capture(enqueue: Callable[[], object], stream: int) -> Any:
 
 
 def last_captured_node(stream: int) -> Any:
-    (node,) = call(driver().cuStreamGetCaptureInfo, stream, result=3)
-    return node
+    if not (nodes := call(driver().cuStreamGetCaptureInfo, stream, result=3)):
+        raise TokenrtError("The capture of a CUDA graph was spoilt.")
+    return nodes[0]
 
 
 def synchronise(stream: int) -> None:

@@ -21,6 +21,7 @@ from tokenrt.benchmarks.video import moving_scene
 from tokenrt.bundle import PROBE, open_bundle
 from tokenrt.files import digest
 from tokenrt.gpu import call, driver
+from tokenrt.kernels import operations
 from tokenrt.probe import Probe
 from tokenrt.report import make_report
 from tokenrt.resources import Resources
@@ -134,6 +135,22 @@ def test_a_spoilt_capture_loses_no_answer_and_is_tried_again(
         assert all(np.array_equal(each, expected) for each in masks)
         assert driver_calls["cuGraphLaunch"] == replays
         assert ("graphs keep failing" in capsys.readouterr().err) == (not replays)
+
+
+@on_orin
+def test_a_capture_that_is_spoilt_just_before_a_node_is_noted_loses_no_answer(
+    segmenter, monkeypatch
+):
+    noting, frame = operations.last_captured_node, photos(1)[0]
+
+    def spoiling(stream):
+        driver().cuCtxSynchronize()
+        return noting(stream)
+
+    with monkeypatch.context() as patches:
+        patches.setattr(operations, "last_captured_node", spoiling)
+        mask = segmenter.predict(frame).mask
+    assert np.array_equal(mask, segmenter.predict(frame).mask)
 
 
 @on_orin

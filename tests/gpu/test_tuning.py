@@ -80,6 +80,14 @@ def test_wrong_tactics_are_left_out_whether_they_come_first_or_are_fastest(for_g
     assert (next(masks) == next(masks)).mean() > 0.99
 
 
+def test_a_right_tactic_is_found_even_when_the_time_is_spent(for_gpu, gpu, monkeypatch):
+    monkeypatch.setattr(tuning, "TUNING_SECONDS", 0)
+    bundle = for_gpu("segmenter")
+    plan = plan_of(bundle)
+    wrong = replaceable(plan, tuned_choices(bundle, gpu))[-1]
+    assert wrong not in plan.kernels_of(tuned_choices(tamper(bundle, {wrong}, idle), gpu))
+
+
 @pytest.mark.parametrize("name", ["ceit", "whole"])  # the CPU runs its head; and only its stem
 def test_a_plugin_is_judged_by_the_probe_too(for_gpu, gpu, name):
     bundle = for_gpu(name)

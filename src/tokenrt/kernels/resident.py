@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from math import ceil
 from statistics import median
 
@@ -78,11 +79,14 @@ class Chain(ResidentPlan):
         for address, size in zip((self._workspace, *self._outputs), sizes, strict=True):
             if size:
                 call(driver().cuMemsetD8Async, address, 0xFF, batch * size, self.stream)
-        self.enqueue(choices, self._inputs, self._addresses_of(asked), batch)
         results = [np.empty((batch, *ports[at].stored_shape), ports[at].dtype) for at in asked]
-        for at, result in zip(asked, results, strict=True):
-            Download(result.ctypes.data, self._outputs[at], result.nbytes).enqueue(self.stream)
-        synchronise(self.stream)
+        # As a graph, since launches that come from Python one by one are too far apart to overlap.
+        enqueue = partial(self.enqueue, choices, self._inputs, self._addresses_of(asked), batch)
+        with closing(Graph(enqueue, self.stream)) as graph:
+            graph()
+            for at, result in zip(asked, results, strict=True):
+                Download(result.ctypes.data, self._outputs[at], result.nbytes).enqueue(self.stream)
+            synchronise(self.stream)
         return results
 
     def graph(self, choices: Sequence[Choice], repeats: int = 1, step: int | None = None) -> Graph:

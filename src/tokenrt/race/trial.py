@@ -47,7 +47,14 @@ def probe_engine(bundle: Bundle, engine: Engine, gpu: Gpu) -> str | None:
 
 def _probe_engine(bundle: Bundle, engine: Engine, gpu: Gpu) -> str | None:
     running = open_candidate(bundle, engine.backend, gpu, engine.record.chosen, engine.path)
-    return Probe.decode(bundle.read(PROBE)).mismatch(running.run, bundle.manifest.batch)
+    return _mismatch(running, Probe.decode(bundle.read(PROBE)), bundle.manifest.batch)
+
+
+def _mismatch(running: Backend, probe: Probe, largest_batch: int) -> str | None:
+    """A batch size's first run is no graph, so each runs once before it is judged."""
+    for batch in {1, largest_batch}:
+        running.run(probe.images[-1:].repeat(batch, 0))
+    return probe.mismatch(running.run, largest_batch)
 
 
 def _run_trial(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out: Path) -> Trial:
@@ -70,7 +77,7 @@ def _run_trial(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out:
         return trial
     running = open_candidate(bundle, backend, gpu, trial, out)
     probe = Probe.decode(bundle.read(PROBE))
-    if mismatch := probe.mismatch(running.run, batch):
+    if mismatch := _mismatch(running, probe, batch):
         return replace(trial, failure=f"it failed the probe: {mismatch}")
     images = probe.images[:1].repeat(batch, 0)
     (times,) = measure(partial(running.run, images, ["mask" if probe.masks.size else "logits"]))

@@ -84,11 +84,13 @@ class Tuner:
             if rank and self._is_out_of_time:
                 return
             self._tell_progress(f"{done} of {len(turns)} tactics timed alone")
-            tactic, start = group.usable[rank], time.monotonic()
-            with _watched(Suspect(self._kernels(group, tactic)), self._limits.hang_seconds):
-                choice = Choice(tactic, overlaps=False)
-                group.alone[tactic] = self._chain.microseconds([choice], group.steps[0])
-            self._slowest_step = max(self._slowest_step, time.monotonic() - start)
+            self._time_tactic(group, group.usable[rank])
+
+    def _time_tactic(self, group: Group, tactic: int) -> None:
+        start, choice = time.monotonic(), Choice(tactic, overlaps=False)
+        with _watched(Suspect(self._kernels(group, tactic)), self._limits.hang_seconds):
+            group.alone[tactic] = self._chain.microseconds([choice], group.steps[0])
+        self._slowest_step = max(self._slowest_step, time.monotonic() - start)
 
     def _fastest_chain(self) -> Selection:
         """Changes one group at a time, those that take longest first."""
@@ -130,6 +132,9 @@ class Tuner:
         if self._overlaps and not self._mismatch(serial):
             tell("  Launches will not overlap: the probe passes only without that.")
             return serial
+        for group in self._groups:  # a right tactic matters more than the budget
+            for tactic in sorted(set(group.usable) - group.alone.keys()):
+                self._time_tactic(group, tactic)
         chosen = next((each for each in self._others(serial) if not self._mismatch(each)), None)
         if chosen is None:
             raise TokenrtError(f"no choice of tactics passed the probe: {mismatch}")

@@ -1,6 +1,7 @@
 """Pinned images, which go back to their pool when the last array that views them is dropped."""
 
 import threading
+import weakref
 from collections import deque
 
 from tokenrt.resources import Resources
@@ -28,8 +29,8 @@ class _Block:
 class PinnedImage:
     """`np.asarray` of it is the image, and keeps its memory from being used again or freed."""
 
-    def __init__(self, block: _Block, shape: Shape, returned: deque[_Block]) -> None:
-        self._block, self._returned, self.shape = block, returned, shape
+    def __init__(self, block: _Block, shape: Shape, idle: deque[_Block]) -> None:
+        self._block, self._idle, self.shape = block, weakref.ref(idle), shape
         self.host, self.mapped = block.host, block.mapped  # the CPU's address, and the GPU's
         pitch = pitch_of(*shape[1:])
         self.nbytes = shape[0] * pitch
@@ -42,7 +43,8 @@ class PinnedImage:
         }
 
     def __del__(self) -> None:
-        self._returned.append(self._block)  # with no lock, which this thread may hold already
+        if (idle := self._idle()) is not None:  # or else the pool has closed
+            idle.append(self._block)  # with no lock, which this thread may hold already
 
 
 class PinnedPool:
@@ -70,6 +72,4 @@ class PinnedPool:
     def close(self) -> None:
         """An image that is still in use is freed when it is dropped."""
         with self._lock:
-            self._most_bytes = 0
-            self._idle.clear()
-            self._idle = deque()
+            self._most_bytes, self._idle = 0, deque()
