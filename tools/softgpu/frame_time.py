@@ -29,7 +29,7 @@ def rows(model: Model) -> Iterator[dict[str, object]]:
     bgr = [np.ascontiguousarray(each[..., :3]) for each in bgrx]
     model.predict(bgrx[0])  # the first frame's check needs the kernels to run
     os.environ["SOFTGPU_SKIP_WORK"] = "1"
-    paths = {
+    paths: dict[str, Callable[[], object]] = {
         "predict, BGRx": partial(_predict_all, model, bgrx),
         "the loop with an overlay, BGR": partial(run, model, _source(bgr), draw=lambda *_: None),
     }
