@@ -16,11 +16,11 @@ from tokenrt.children import ChildError, in_child
 from tokenrt.errors import TokenrtError
 from tokenrt.files import digest
 from tokenrt.kernels.plan import Cubin
-from tokenrt.kernels.targets import ARCHITECTURES, THOR
+from tokenrt.kernels.targets import ARCHITECTURES, ORIN, THOR
 from tokenrt.parallel import cores, in_parallel
 from tokenrt.plugins.planning import Kernel, tiles
 
-Batch = tuple[Kernel, list[int]]  # the SMs that one run of Triton serves
+Batch = tuple[Kernel, int, list[int]]  # the SM that Triton runs for, and those that this serves
 
 TRITON_TYPES = {
     "*float32": "*fp32",
@@ -33,7 +33,8 @@ TRITON_TYPES = {
 TENSOR_MEMORY_COLUMNS = 512
 MOST_REGISTERS = 255
 MOST_JOBS = 48  # in one process
-SAME_PTX = (80, 86, 87, 89)  # Triton runs once for these, and ptxas for each
+# These have the same instructions, so Triton runs once, for the Orin, and ptxas for each.
+ORINS_FAMILY = (80, 86, ORIN, 89)
 ENVIRONMENT = {
     "TRITON_INTERPRET": "0",
     "TRITON_DEFAULT_FP_FUSION": "1",
@@ -51,8 +52,8 @@ def compile_kernels(
     """
     batches: dict[tuple[str, int], Batch] = {}
     for kernel, sm in jobs:
-        family = SAME_PTX[0] if sm in SAME_PTX else sm
-        batches.setdefault((kernel.name, family), (kernel, []))[1].append(sm)
+        source_sm = kernel.compiled_as or (ORIN if sm in ORINS_FAMILY else sm)
+        batches.setdefault((kernel.name, source_sm), (kernel, source_sm, []))[2].append(sm)
     # Each process takes two seconds to start, so there are few, with equal shares.
     listed = list(batches.values())
     processes = min(len(listed), cores() * tiles(len(listed), cores() * MOST_JOBS))
@@ -132,9 +133,8 @@ def _compile_all(
     passes.ttgpuir.add_prefetch = _no_pass
     # This one saves registers by reading a loop's constant operands from shared memory each time.
     reorder, results = passes.ttgpuir.add_reorder_instructions, []
-    for kernel, sms in batches:
+    for kernel, source_sm, sms in batches:
         passes.ttgpuir.add_reorder_instructions = _no_pass if kernel.holds_operands else reorder
-        source_sm = kernel.compiled_as or min(sms)
         results += [_compile(kernel, source_sm, sm, assembled_for or sm) for sm in sms]
     return results
 

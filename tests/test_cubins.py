@@ -89,15 +89,14 @@ def test_thor_gets_int8_on_its_new_tensor_cores_beside_the_old():
     assert found == {(None, "IMMA"), (100, "UTCIMMA")}
 
 
-def test_sharing_ptx_between_sms_gives_each_the_code_that_it_would_get_alone():
+def test_a_gpus_cubin_does_not_depend_on_the_other_targets():
     plans = Plans([87], 1)
     plan_alone(plans, native.convolution((64, 9, 9), 64, 3, 1, (True,) * 3).node)
-    kernels = list(plans.kernels.values())[-2:]
-    shared = dict(compile_kernels([(each, sm) for each in kernels for sm in (80, 87)]))
-    alone = dict(compile_kernels([(each, 87) for each in kernels]))
-    assert len(alone) == 2
-    for cubin, image in alone.items():
-        assert inspect_cubin(shared[cubin], "-sass") == inspect_cubin(image, "-sass")
+    kernel = next(iter(plans.kernels.values()))
+    together = dict(compile_kernels([(kernel, sm) for sm in (80, 87)]))
+    for sm in (80, 87):
+        ((cubin, image),) = compile_kernels([(kernel, sm)])
+        assert together[cubin] == image and f"sm_{sm}" in inspect_cubin(image, "-sass")
 
 
 def test_a_cubin_is_used_only_where_it_runs():

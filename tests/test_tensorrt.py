@@ -120,7 +120,7 @@ from tokenrt.kernels.plan import LaunchPlan, Port
 from tokenrt.trt import plugin
 
 plan = LaunchPlan(2**31 - 1, "LeFF", (Port((197, 192)),), (Port((197, 192)),) * 2, 256, ())
-plugin.loaded_plans[plan.id] = plugin.LoadedPlan(plan, [], None, np.int32([plan.id]))
+held = plugin.loaded_plans[plan.id] = plugin.LoadedPlan(plan, [], None, np.int32([plan.id]))
 plugin.register(trt)
 gc.collect()
 creator = trt.get_plugin_registry().get_creator(plugin.NAME, plugin.VERSION, plugin.NAMESPACE)
