@@ -82,6 +82,7 @@ def resize(
     lines, columns = tl.load(table), tl.load(table + 1)
     taps_down, fours = tl.load(table + 2), tl.load(table + 3)
     pitch, channels, out_pitch = tl.load(table + 4) // 4, tl.load(table + 5), tl.load(table + 6)
+    kept_bits = tl.load(table + 7)  # of each line's share of the total
     line, wanted = tl.program_id(1), tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)
     down = table + HEADER + line
     across = table + HEADER + (1 + taps_down) * lines + tl.minimum(wanted, columns - 1)
@@ -98,9 +99,9 @@ def resize(
             sums = filter_line(words, skip, across + columns, columns, fours, 4)
         else:
             sums = filter_line(words, skip, across + columns, columns, fours, 3)
-        blue += (sums[0] >> DROPPED) * weight
-        green += (sums[1] >> DROPPED) * weight
-        red += (sums[2] >> DROPPED) * weight
+        blue += (sums[0] >> DROPPED) * weight & kept_bits
+        green += (sums[1] >> DROPPED) * weight & kept_bits
+        red += (sums[2] >> DROPPED) * weight & kept_bits
         words += pitch
     totals = (blue, green, red)
     for colour in tl.static_range(3):

@@ -67,6 +67,14 @@ def test_resize_and_tint_are_within_two_grey_levels_of_the_cpus(shared_model, ho
         assert rehearsal.levels_off(how == "stretch", is_mapped=bool(shape[0] % 2)) <= 2
 
 
+@pytest.mark.parametrize("shape", [(59, 128, 3), (77, 101, 4)])
+def test_a_frame_that_needs_no_halving_gives_the_cpus_own_logits(shared_model, shape):
+    frame = noise(*shape)
+    ours = shared_model.predict(frame, confidence=True).scores
+    cpus = shared_model.backend.run(shared_model.prepare(frame)[None])["logits"][0]
+    assert (ours == cpus).mean() > 0.9  # OpenCV's instruction sets differ on a few pixels
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1080, 1920, 4), (2160, 3840, 3), (3001, 4001, 3)])
 def test_so_they_are_on_large_frames(shared_model, shape):

@@ -22,6 +22,15 @@ Shape = tuple[int, int, int]  # height, width, channels
 Box = tuple[slice, slice]
 
 
+class Rounding(NamedTuple):
+    weight_bits: int
+    dropped_bits: int  # of each line's share of the total, whose fraction has 21
+
+
+# A resize with no halving rounds as OpenCV does, and so gives the CPU's own bytes.
+EXACT, OPENCV = Rounding(WEIGHT_BITS, 0), Rounding(11, 19)
+
+
 class Pass(NamedTuple):
     """One launch of a frame kernel."""
 
@@ -47,26 +56,30 @@ def resize_plan(shape: Shape, how: Resize, size: Size) -> tuple[Box, list[Pass]]
     passes = []
     for at, (down, across) in enumerate(pairs, 1):
         out_pitch = 3 * across.outputs if at == len(pairs) else pitch_of(across.outputs, 3)
-        passes.append(_resize_pass(down, across, pitch_of(width, channels), channels, out_pitch))
+        layout = (pitch_of(width, channels), channels, out_pitch)
+        is_bilinear = how != "crop" and max(len(down.weights), len(across.weights)) <= 2
+        passes.append(_resize_pass(down, across, layout, OPENCV if is_bilinear else EXACT))
         width, channels = across.outputs, 3
     return box, passes
 
 
-def _resize_pass(down: Filter, across: Filter, pitch: int, channels: int, out_pitch: int) -> Pass:
-    line_weights, weights = _fixed_point(down.weights), _fixed_point(across.weights)
+def _resize_pass(
+    down: Filter, across: Filter, layout: tuple[int, int, int], rounding: Rounding
+) -> Pass:
+    """`layout` is the source's pitch and channels, and the output's pitch."""
+    line_weights, weights = (_fixed_point(f.weights, rounding.weight_bits) for f in (down, across))
     weights = np.pad(weights, ((0, -len(weights) % TAPS_AT_ONCE), (0, 0)))
     pairs = weights[0::2] & 0xFFFF | weights[1::2] << 16
     header = (down.outputs, across.outputs, len(line_weights), len(weights) // TAPS_AT_ONCE)
-    table = _joined(
-        (*header, pitch, channels, out_pitch), down.firsts, line_weights, across.firsts, pairs
-    )
+    arrays = (down.firsts, line_weights, across.firsts, pairs)
+    table = _joined((*header, *layout, -(1 << rounding.dropped_bits)), *arrays)
     grid = (-(-across.outputs // RESIZED_PIXELS), down.outputs, 1)
-    return Pass(table, grid, down.outputs * out_pitch)
+    return Pass(table, grid, down.outputs * layout[2])
 
 
-def _fixed_point(weights: np.ndarray) -> np.ndarray:
+def _fixed_point(weights: np.ndarray, bits: int) -> np.ndarray:
     """The running sums are rounded, so that each output's weights still add up to exactly one."""
-    sums = np.rint(weights.cumsum(0) * 2**WEIGHT_BITS).astype(np.int32)
+    sums = np.rint(weights.cumsum(0) * 2**bits).astype(np.int32) << (WEIGHT_BITS - bits)
     return np.diff(sums, axis=0, prepend=np.int32(0))
 
 
