@@ -27,7 +27,7 @@ WATCHED = [QUICK[at] for at in (1, 3, 4, 5, 7, 8, 9, 12, 15)] + NATIVE
 
 @pytest.mark.parametrize(
     "case",
-    by_title(QUICK[1::3] + NATIVE[::3]) + by_title(QUICK + NATIVE + WIDTHS, pytest.mark.slow),
+    by_title(QUICK[7::3] + NATIVE[::3]) + by_title(QUICK + NATIVE + WIDTHS, pytest.mark.slow),
 )
 def test_every_tactic_matches_float64_at_batch_1_and_3(case):
     """gpu/test_compiled_kernels.py checks the compiled kernels, and at full size."""
