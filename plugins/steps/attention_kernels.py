@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from tokenrt.plugins.steps.element_kernels import (
-    as_operand,
     as_stored,
     await_inputs,
     gain_and_shift,
@@ -54,14 +53,12 @@ def store_answers(
     channels: tl.tensor,
     ASKING: tl.constexpr,
     WIDTH: tl.constexpr,
-    SM: tl.constexpr,
 ) -> None:
     mixed *= (1 / total)[:, None]
     if operand is not None:  # loaded only now: held from the start, it would cost occupancy
         gain, shift = gain_and_shift(operand, channels, WIDTH)
-        answers = as_operand(mixed, gain, shift, out, SM)
-    else:
-        answers = mixed.to(tl.float16)
+        mixed = mixed * gain + shift
+    answers = as_stored(mixed, out)
     tl.store(out + (image * ASKING + tokens) * WIDTH + channels, answers, tokens < ASKING)
 
 
@@ -104,7 +101,7 @@ def attend(
         peak, total, mixed = attend_keys(
             asking, keys, values, first, peak, total, mixed, TOKENS, KEY_ROW, VALUE_ROW, KEYS, False
         )
-    store_answers(mixed, total, operand, out, image, tokens, channels, ASKING, WIDTH, SM)
+    store_answers(mixed, total, operand, out, image, tokens, channels, ASKING, WIDTH)
 
 
 @triton.jit
@@ -148,7 +145,7 @@ def attend_in_parts(
         shares = tl.exp2(logits[part] - peak[:, None])
         total += tl.sum(shares, 1)
         mixed = tl.dot(shares.to(tl.float16), tl.load(values + rows[part] * VALUE_ROW), mixed)
-    store_answers(mixed, total, operand, out, image, tokens, channels, ASKING, WIDTH, SM)
+    store_answers(mixed, total, operand, out, image, tokens, channels, ASKING, WIDTH)
 
 
 @triton.jit

@@ -121,6 +121,6 @@ def row_band(rows: int, columns: int, row_bytes: int) -> Band | None:
     if row_bytes > LONGEST_HELD_ROW or columns % 64:
         return None
     if columns % 256 == 0:
-        return Band(64, columns // 2, 128)
+        return Band(64, columns // 2, 128 if row_bytes <= 256 else 64)  # a longer row would spill
     fills_the_gpu = rows >= 64 * 2 * MULTIPROCESSORS[0]
     return Band(64 if fills_the_gpu else 32, columns, dividing(columns, 128))
