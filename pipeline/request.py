@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenrt import calib
 from tokenrt.bundle import Precision, Weights
 from tokenrt.calib.record import Calibration, read_calibration, to_calibration
-from tokenrt.data.labels import read_labels
+from tokenrt.data.class_files import read_labels
 from tokenrt.errors import TokenrtError, check_input_limits, check_max_drop
 from tokenrt.files import file_digest
 from tokenrt.kernels.targets import parse_targets

@@ -13,7 +13,7 @@ from PIL import Image
 
 from tokenrt import TokenrtError
 from tokenrt.data import metrics
-from tokenrt.data.class_files import VOID
+from tokenrt.data.classes import VOID
 from tokenrt.data.folders import DataFolder
 from tokenrt.data.images import list_images, read_image
 from tokenrt.data.labels import match_labels

@@ -11,7 +11,7 @@ from PIL import Image
 from tokenrt import TokenrtError
 from tokenrt.calib.images import sample_key
 from tokenrt.data import folders
-from tokenrt.data.class_files import VOID
+from tokenrt.data.classes import VOID
 from tokenrt.data.folders import DataFolder
 from tokenrt.data.labels import plain
 from tokenrt.pipeline.training.splits import open_splits

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -214,7 +214,7 @@ def test_four_cameras_for_ten_minutes(rtsp_server, spawn, tiny, tmp_path):
     def film(at):
         random = np.random.default_rng(at)
         while not done.is_set():
-            with closing(Publisher(f"{address}/{at}", flat("", 0, 0, live=True))) as publisher:
+            with closing(Publisher(f"{address}/{at}", 20)) as publisher, suppress(TokenrtError):
                 while (at != 2 or running.is_set()) and not done.wait(0.1):
                     image = 50 * at + random.integers(0, 40, (96, 128 + 16 * at, 3), np.uint8)
                     publisher.write(Frame(image, 0, 0), None, image)

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from tokenrt.data.class_files import VOID
+from tokenrt.data.classes import VOID
 from tokenrt.preprocess import Size, preprocess, resize, resize_mask
 
 CROP = 256  # segmenters train on crops of at most this side

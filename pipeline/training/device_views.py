@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tokenrt.data.class_files import VOID
+from tokenrt.data.classes import VOID
 from tokenrt.data.datasets import Dataset
 from tokenrt.parallel import cores
 from tokenrt.pipeline.models.network import normalise

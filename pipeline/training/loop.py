@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from tokenrt.console import progress, say
 from tokenrt.data import metrics
-from tokenrt.data.class_files import VOID
+from tokenrt.data.classes import VOID
 from tokenrt.data.datasets import Dataset
 from tokenrt.errors import TokenrtError
 from tokenrt.files import write_whole

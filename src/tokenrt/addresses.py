@@ -28,3 +28,12 @@ def is_rtsp(text: str) -> bool:
 def refuse_address(value: str | Path, what: str) -> None:
     if is_address(text := str(value)):
         raise TokenrtError(f"{what} cannot be an address, and is {without_secrets(text)}.")
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:([\w.-]+):)?([0-9]{1,5})", text)
+    if not found or int(found[2]) > 65535:
+        raise TokenrtError(
+            f"SERVE is {text!r}; write 8000, or 0.0.0.0:8000 to let other machines in."
+        )
+    return found[1] or "127.0.0.1", int(found[2])

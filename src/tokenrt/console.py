@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from threading import Thread
 from typing import TypeVar
 
 from rich.console import Console
@@ -16,6 +17,13 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 def say(message: str) -> None:
     console.print(message)
+
+
+def say_without_stalling(message: str) -> None:
+    """For a camera's threads, which must go on even if nobody reads standard error."""
+    thread = Thread(target=say, args=(message,), daemon=True)
+    thread.start()
+    thread.join(0.2)
 
 
 def progress(items: Iterable[Item], title: str, total: int | None = None) -> Iterable[Item]:

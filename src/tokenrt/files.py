@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from tokenrt.errors import TokenrtError
 
@@ -39,20 +40,51 @@ def is_stream(path: Path) -> bool:
     """A pipe, a device, or a link such as /dev/stdout to something that is open already."""
     if path.exists() and not path.is_file():
         return not path.is_dir()
+    return _descriptor_link(path) is not None
+
+
+def open_to_append(path: Path) -> BinaryIO:
+    """A link to one of this process's descriptors, such as /dev/stdout, is not opened anew.
+
+    A socket cannot be, and a file would get a second offset, from which lines are overwritten.
+    """
+    link = _descriptor_link(path)
+    if link and link.is_relative_to(f"/proc/{os.getpid()}"):
+        return os.fdopen(os.dup(int(link.name)), "wb")
+    return path.open("ab")
+
+
+def _descriptor_link(path: Path) -> Path | None:
+    """The entry of /proc/PID/fd that the path leads through, if any."""
     while path.is_symlink() and path.exists():
-        if re.fullmatch(r"/proc/\d+(/task/\d+)?/fd", str(path.parent.resolve())):
-            return True
+        folder = path.parent.resolve()
+        if re.fullmatch(r"/proc/\d+(/task/\d+)?/fd", str(folder)):
+            return folder / path.name
         path = path.parent / path.readlink()
-    return False
+    return None
 
 
 def check_not_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """An output folder may not hold an input either."""
     existing = [each for each in outputs if each.is_file() or each.is_dir()]
-    for given in filter(Path.exists, inputs) if existing else ():
-        for output in existing:
-            if output.samefile(given) or given.resolve().is_relative_to(output.resolve()):
-                raise TokenrtError(f"{output} is the input, or holds it. Give another output.")
+    if not existing:
+        return
+    read = {_identity(place) for place in with_their_folders(inputs)}
+    for output in existing:
+        if _identity(output) in read:
+            raise TokenrtError(f"{output} is the input, or holds it. Give another output.")
+
+
+def with_their_folders(paths: Iterable[Path]) -> set[Path]:
+    """Those that exist, with links followed, and every folder above them."""
+    resolved = {path.resolve() for path in paths if path.exists()}
+    parents = {path.parent for path in resolved}
+    return resolved | parents | {above for parent in parents for above in parent.parents}
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 @contextmanager
@@ -100,7 +132,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_whole(path: Path, content: bytes | str) -> None:
     try:
-        with replacing(path) as scratch, scratch.open("ab") as file:
+        with replacing(path) as scratch, open_to_append(scratch) as file:
             file.write(content.encode() if isinstance(content, str) else content)
     except OSError as error:  # by the name that the user knows
         raise OSError(error.errno, error.strerror, str(path)) from error

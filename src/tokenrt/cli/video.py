@@ -1,6 +1,8 @@
 """The `video` command."""
 
+import os
 import re
+import signal
 from collections.abc import Mapping
 from contextlib import ExitStack
 from math import inf
@@ -12,7 +14,7 @@ from typer import Argument, Option
 from tokenrt.cli.bundles import resolve_bundles
 from tokenrt.cli.options import Backend, with_build_options
 from tokenrt.errors import TokenrtError
-from tokenrt.options import BuildOptions, parse_size
+from tokenrt.options import BuildOptions
 
 SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 BYTES = {
@@ -20,6 +22,7 @@ BYTES = {
     for power, prefix in enumerate("mgt", 2)
     for unit, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
+LAST_WORDS_SECONDS = 10
 Text = str | None
 
 
@@ -33,11 +36,11 @@ def video(
     ] = None,
     out: Annotated[Text, Option(help="A video, an image, a folder, or rtsp://...")] = None,
     results: Annotated[Path | None, Option(help="JSON Lines; - is standard output.")] = None,
-    masks: Annotated[Path | None, Option(help="A folder for class masks, as PNGs.")] = None,
+    masks: Annotated[Path | None, Option(help="A folder of PNGs; - or a pipe gets PGMs.")] = None,
     serve: Annotated[Text, Option(help="PORT, or HOST:PORT, for a live page.")] = None,
     window: Annotated[bool, Option("--window", help="Default with no other output.")] = False,
     frames: Annotated[int | None, Option(min=1, help="Stop after this many of each.")] = None,
-    resolution: Annotated[Text, Option(help="Scale frames: width x height.")] = None,
+    resolution: Annotated[Text, Option(help="Scale frames: 1280x720.")] = None,
     min_confidence: Annotated[float, Option(help="Leave less sure pixels unlabelled.")] = 0,
     show: Annotated[str, Option(help="The classes to draw, with commas between them.")] = "",
     opacity: Annotated[float, Option(help="Of the mask, 0 to 1.")] = 0.5,
@@ -63,7 +66,7 @@ def video(
     )
     patience = inf if retry == "forever" else _amount(retry, SECONDS, "RETRY", "60s or forever")
     with ExitStack() as stack:
-        sources = open_sources(source or [None], parse_size(resolution), patience)
+        sources = open_sources(source or [None], _parse_resolution(resolution), patience)
         for each in sources:
             stack.enter_context(each)
         read = [*options.files, *filter(None, [colours])]
@@ -74,12 +77,28 @@ def video(
         say(f"Running {model!r}.")
         if model.manifest.batch < len(sources):
             say(f"A bundle made with BATCH={len(sources)} would take all sources at once.")
+        if outputs.uses_standard_output:
+            stack.callback(_exit_even_if_unread)
         summaries = run(model, sources, outputs, limit=frames, min_confidence=min_confidence)
     for summary in summaries:
         title = f"{summary.source}: " * (len(sources) > 1)
         (say if outputs.uses_standard_output else print)(title + summary.describe())
-    if failed := [each.source for each in summaries if each.failure]:
-        raise TokenrtError(f"{' and '.join(failed)} failed.")
+    if failures := [f"{each.source} failed: {each.failure}" for each in summaries if each.failure]:
+        raise TokenrtError("\n".join(failures))
+
+
+def _exit_even_if_unread() -> None:
+    """The files are finished. If standard error is the stalled stream, the summary would hang."""
+    if os.path.sameopenfile(1, 2) and not os.isatty(2):
+        signal.alarm(LAST_WORDS_SECONDS)
+
+
+def _parse_resolution(text: Text) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d{1,9})[xX\u00d7](\d{1,9})", text.strip())):
+        raise TokenrtError(f"RESOLUTION is {text!r}; write width x height, as 1280x720.")
+    return int(found[1]), int(found[2])
 
 
 def _amount(text: Text, units: Mapping[str, int], name: str, examples: str) -> float | None:

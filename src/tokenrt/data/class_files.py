@@ -1,82 +1,196 @@
-"""Files that name a mask's classes, and the list that a data set's classes grow into."""
+"""Files that name classes: a data set's, or a model's LABELS."""
 
+import csv
 import re
-from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tokenrt.data.labels import plain, read_labels
+from tokenrt.data.labels import plain, read_text
 from tokenrt.errors import TokenrtError
 
-VOID = 255
-VOID_NAMES = {"void", "unlabelled", "unlabeled", "ignore", "ignored"}
-COLOUR = 1 << 24  # a mask value from here up is COLOUR + 0xRRGGBB
+Rgb = tuple[int, int, int]
 
+
+@dataclass(frozen=True)
+class ListedClass:
+    name: str
+    number: int | None = None
+    colour: Rgb | None = None
+
+
+_GAP = r"[\s,;:]+"
+_NUMBER, _NAME = r"(?P<number>\d+)", r"(?P<name>.+?)"
 _RGB = r"(?P<r>\d+)[\s,;]+(?P<g>\d+)[\s,;]+(?P<b>\d+)"
-_COLOUR_LINES = (
-    re.compile(rf"{_RGB}[\s,;]+(?P<name>.+)"),
-    re.compile(rf"(?P<name>.+?)[\s,;:]+{_RGB}(?:[,;]*|:.*)"),  # CVAT adds parts and actions
-)
-# A comment, or a spreadsheet's header or empty row.
-_NO_CLASS = re.compile(
-    r"# .*|\w+\W+r(ed)?\W+g(reen)?\W+b(lue)?\W*|pixel value\W+class\W*|[,;]+", re.IGNORECASE
-)
-_NUMBERED_LINE = re.compile(r"(\d+)[\s,;:]+(.+)")
+# Without a header, the first of these that fits every line is the file's form.
+_LINE_FORMS = [
+    re.compile(form)
+    for form in (
+        rf"{_RGB}{_GAP}{_NAME}",
+        rf"{_NUMBER}{_GAP}{_NAME}{_GAP}{_RGB}",
+        rf"{_NAME}{_GAP}{_RGB}(:.*)?",  # CVAT adds parts and actions
+        rf"{_NUMBER}{_GAP}{_NAME}",
+        rf"{_NAME} *[,;:\t] *{_NUMBER}",  # not with a space alone: `class 0` is a name
+    )
+]
+_COLUMN_TITLES = {
+    "number": r"((class|label|category|pixel|mask) ?)?(id|idx|index|value|number|no\.?)|",
+    "name": r"((class|label|category) ?)?names?|class(es)?|labels?|categor(y|ies)",
+    "r": "r|red",
+    "g": "g|green",
+    "b": "b|blue",
+}
+# A comment, Excel's line that names the separator, or an empty row. `#ff0000` is a name.
+_NO_CLASS = re.compile(r"#(?![0-9a-fA-F]{6}\b).*|sep=.?|[\s,;]*")
+_STRUCTURED = (".json", ".yaml", ".yml")
+_NAMES_KEYS = ("names", "id2label", "label_map", "labels", "label_names")
 
 
-class ClassList:
-    """Names that differ only in case or spacing are one class, and void is none."""
-
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        self.names: list[str] = []
-        self._indices = dict.fromkeys(VOID_NAMES, VOID)
-        for name in names:
-            self.index(name)
-
-    def index(self, name: str) -> int:
-        if (key := plain(name)) not in self._indices:
-            if len(self.names) == VOID:
-                raise TokenrtError(f"With {name!r}, the masks have over {VOID} classes: the limit.")
-            self._indices[key] = len(self.names)
-            self.names.append(name)
-        return self._indices[key]
+def read_classes(path: Path) -> list[ListedClass]:
+    """In the file's order. Either all have a number or none has, and likewise a colour."""
+    if path.suffix.lower() in _STRUCTURED:
+        classes = listed_in(read_settings(path), path)
+    else:
+        classes = _parse(class_lines(path), path)
+    if not classes:
+        raise TokenrtError(f"{path} names no classes. Write one on each line.")
+    numbers = [each.number for each in classes if each.number is not None]
+    if len(set(numbers)) < len(numbers):
+        raise TokenrtError(f"{path} gives two classes the same number.")
+    return classes
 
 
-def listed_values(path: Path) -> dict[int, str]:
-    """Lines of `name`, `index name`, `name R G B` or `R G B name`."""
-    lines = _class_lines(path)
-    listed = dict(enumerate(lines))
-    if all(numbered := [_NUMBERED_LINE.fullmatch(line) for line in lines]):
-        listed = {int(row[1]): row[2] for row in numbered if row}
-    if coloured := coloured_classes(path):
-        listed = {COLOUR + (r << 16) + (g << 8) + b: name for name, (r, g, b) in coloured}
-    if len(listed) < len(lines):
-        raise TokenrtError(f"{path} gives two classes the same number or colour.")
-    return listed
+def read_labels(path: Path) -> list[str]:
+    """The names in the order of a network's outputs: by their numbers, or else as listed."""
+    classes = sorted(read_classes(path), key=lambda each: each.number or 0)
+    names = [each.name for each in classes]
+    are_indices = [each.number for each in classes] == list(range(len(classes)))
+    if classes[0].number is not None and not are_indices and len(set(names)) < len(names):
+        raise TokenrtError(
+            f"The numbers in {path} may be part of the names, as in `30 km/h`. "
+            "Begin each line with its class's index, from 0."
+        )
+    return names
 
 
-def coloured_classes(path: Path) -> list[tuple[str, tuple[int, int, int]]]:
-    """Empty unless every line has a colour."""
-    for form in _COLOUR_LINES:
-        if all(rows := list(map(form.fullmatch, _class_lines(path)))):
-            return [(x["name"], (int(x["r"]), int(x["g"]), int(x["b"]))) for x in rows if x]
-    return []
+def names_by_number(classes: list[ListedClass]) -> dict[int, str]:
+    """Classes with no numbers count from 0."""
+    return {
+        at if each.number is None else each.number: each.name for at, each in enumerate(classes)
+    }
 
 
-def read_class_map(path: Path, classes: list[str]) -> list[str]:
-    """Each class's new name, by lines of `truck = car` or `pole = void`."""
-    renamed = {}
-    for line in _class_lines(path):
-        old, _, new = map(str.strip, line.partition("="))
-        if not new:
-            raise TokenrtError(f"{path} has {line!r}; write `truck = car`, or `pole = void`.")
-        if plain(old) not in map(plain, classes) or plain(old) in renamed:
+def class_lines(path: Path) -> list[str]:
+    text = read_text(path)
+    if "\0" in text:
+        raise TokenrtError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    lines = (line.strip(" ").rstrip(",; \t") for line in text.splitlines())
+    return [line for line in lines if not _NO_CLASS.fullmatch(_unquoted(line))]
+
+
+def read_settings(path: Path) -> Any:
+    """YAML, or JSON. Every value is text, so that a class called `no` stays a word."""
+    import json
+
+    import yaml
+
+    try:
+        if path.suffix.lower() == ".json":
+            return json.loads(read_text(path), parse_int=str)
+        return yaml.load(read_text(path), yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise TokenrtError(f"Cannot read {path}: {error}") from error
+
+
+def listed_in(settings: Any, path: Path) -> list[ListedClass]:
+    """A list of names or a map from numbers to names, alone or under one of the usual keys."""
+    if isinstance(settings, dict):
+        settings = next((settings[key] for key in _NAMES_KEYS if key in settings), settings)
+    if isinstance(settings, list):
+        settings = dict(enumerate(settings))
+    pairs = settings.items() if isinstance(settings, dict) else [(None, None)]
+    if not all(str(number).isdecimal() and isinstance(name, str) for number, name in pairs):
+        raise TokenrtError(f"{path} has no `names` for its classes: a list, or numbers with names.")
+    return [ListedClass(str(name), int(str(number))) for number, name in pairs]
+
+
+def _parse(lines: list[str], path: Path) -> list[ListedClass]:
+    if not lines:
+        return []
+    separator = next((each for each in "\t,;" if each in lines[0]), None)
+    titles = _cells(lines[0], separator)
+    columns = [_column_titled(title) for title in titles]
+    if _column_titled(_unquoted(lines[0])) == "name":
+        if plain(_unquoted(lines[0])) == "label":
             raise TokenrtError(
-                f"{path} names {old!r} twice, or it is none of {', '.join(classes)}."
+                f"The first line of {path}, {lines[0]!r}, may be a header or a class. Remove it, "
+                "or begin each line with its class's index, from 0."
             )
-        renamed[plain(old)] = new
-    return [renamed.get(plain(name), name) for name in classes]
+        return _without_header(lines[1:], path)
+    if "name" not in columns or len(list(filter(None, columns))) < 2:
+        return _without_header(lines, path)
+    if separator is None:  # spaces also part the words of a name, so the lines' form decides
+        return _without_header(lines[1:], path)
+    return _table(titles, columns, [_cells(line, separator) for line in lines[1:]], path)
 
 
-def _class_lines(path: Path) -> list[str]:
-    lines = (line.replace('"', "") for line in read_labels(path))
-    return [line for line in lines if not _NO_CLASS.fullmatch(line)]
+def _column_titled(title: str) -> str | None:
+    fitting = (key for key, form in _COLUMN_TITLES.items() if re.fullmatch(form, plain(title)))
+    return next(fitting, None)
+
+
+def _cells(line: str, separator: str | None) -> list[str]:
+    if separator is None:
+        return _unquoted(line).split()
+    (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in cells]
+
+
+def _table(
+    titles: list[str], columns: list[str | None], rows: list[list[str]], path: Path
+) -> list[ListedClass]:
+    # In `label,name` or `class,class_name`, the column that holds numbers is the number.
+    for at, column in enumerate(columns):
+        holds_numbers = all("".join(row[at : at + 1]).isdecimal() for row in rows)
+        if column == "name" and columns.count("name") > 1 and holds_numbers:
+            columns[at] = "number"
+    for column in ("name", "number"):
+        twins = [repr(title) for title, own in zip(titles, columns, strict=True) if own == column]
+        if len(twins) > 1:
+            raise TokenrtError(f"{path} has two columns of {column}s, {' and '.join(twins)}.")
+    classes = []
+    for row in rows:
+        cells = dict(zip(columns, row, strict=False))
+        try:
+            if len(row) > len(columns):
+                raise ValueError
+            classes.append(_listed({key: cells[key] for key in columns if key}))
+        except (KeyError, ValueError):
+            raise TokenrtError(f"{path} has a row that does not fit its header: {row}.") from None
+    return classes
+
+
+def _without_header(lines: list[str], path: Path) -> list[ListedClass]:
+    lines = [_unquoted(line) for line in lines]
+    matches = [[form.fullmatch(line) for line in lines] for form in _LINE_FORMS]
+    for rows in filter(all, matches):
+        return [_listed(row.groupdict()) for row in rows if row]
+    for rows in matches:
+        if sum(map(bool, rows)) > max(1, len(rows) // 2):
+            raise TokenrtError(
+                f"Most lines of {path} have a number or a colour, and {lines[rows.index(None)]!r} "
+                "does not. Remove that line if it is a title, or else number every line from 0."
+            )
+    return [ListedClass(line) for line in lines]
+
+
+def _listed(cells: dict[str, str]) -> ListedClass:
+    number = int(cells["number"]) if "number" in cells else None
+    colour = (int(cells["r"]), int(cells["g"]), int(cells["b"])) if "r" in cells else None
+    return ListedClass(cells["name"], number, colour)
+
+
+def _unquoted(line: str) -> str:
+    """Without the quotes that a spreadsheet puts around whole cells. Inches keep theirs."""
+    quoted_cell = r'(?<![^\s,;:])"((?:[^"]|"")*)"(?![^\s,;:])'
+    return re.sub(quoted_cell, lambda cell: cell[1].replace('""', '"'), line).strip()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tokenrt.data.class_files import coloured_classes, listed_values
+from tokenrt.data.class_files import names_by_number, read_classes
 from tokenrt.data.images import list_images, open_upright
 from tokenrt.data.layouts.paired import CLASS_FILES
 from tokenrt.errors import TokenrtError
@@ -14,14 +14,15 @@ def read_colours(path: Path) -> dict[str, Colour]:
     places = [each / name for each in (path, path.resolve().parent) for name in CLASS_FILES]
     if not (file := next(filter(Path.is_file, places if path.is_dir() else [path]), None)):
         raise TokenrtError(f"COLOURS is {path}: no file, and no data set with a classes.txt.")
-    if coloured := coloured_classes(file):
-        return dict(reversed(coloured))  # a name that repeats keeps its first
+    classes = read_classes(file)[::-1]  # so that a name that repeats keeps its first colour
+    if coloured := {each.name: each.colour for each in classes if each.colour}:
+        return coloured
     folders = [x for form in ("masks", "*/masks", "SegmentationClass") for x in path.glob(form)]
     for mask in (each for folder in folders for each in list_images(folder)[:1]):
         with open_upright(mask) as image:
             palette = image.getpalette() if image.mode == "P" else None
         if palette:
-            listed = listed_values(file).items()
+            listed = names_by_number(classes[::-1]).items()
             return {
                 name: (palette[3 * at], palette[3 * at + 1], palette[3 * at + 2])
                 for at, name in reversed(listed)

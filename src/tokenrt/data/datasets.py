@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenrt.data.class_files import VOID
+from tokenrt.data.classes import VOID
 from tokenrt.data.images import read_image
 from tokenrt.data.labels import match_labels
 from tokenrt.data.layouts.tree import Example

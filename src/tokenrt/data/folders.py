@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenrt.console import progress, say
-from tokenrt.data.class_files import VOID, VOID_NAMES, read_class_map
+from tokenrt.data.classes import VOID, VOID_NAMES, read_class_map
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.labels import plain
 from tokenrt.data.layouts import (

@@ -17,16 +17,6 @@ def read_text(path: Path) -> str:
         raise TokenrtError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def read_labels(path: Path) -> list[str]:
-    """One class on each line that is not blank."""
-    labels = [line.strip() for line in read_text(path).splitlines() if line.strip()]
-    if not labels:
-        raise TokenrtError(f"{path} names no classes. Write one on each line.")
-    if "\0" in "".join(labels):
-        raise TokenrtError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return labels
-
-
 def display_name(label: str) -> str:
     """`n01440764 tench, Tinca tinca` is shown as `tench`."""
     if synset := SYNSET.match(label):

@@ -8,10 +8,11 @@ import cv2
 import numpy as np
 
 from tokenrt.console import progress
-from tokenrt.data.class_files import COLOUR, VOID, ClassList
+from tokenrt.data.classes import VOID, ClassList
 from tokenrt.data.images import open_upright
 from tokenrt.errors import TokenrtError
 
+COLOUR = 1 << 24  # a mask value from here up is COLOUR + 0xRRGGBB
 GREY = 0x010101
 BLACK, WHITE = COLOUR, COLOUR + 255 * GREY
 BLENDS = 6  # so many values that lie only along edges are smoothing, and no classes
@@ -25,6 +26,10 @@ class Drawing:
     places: np.ndarray
     looks: np.ndarray  # COLOUR + 0xRRGGBB
     indices: np.ndarray | None  # in a palette, or the level of the one channel that is drawn in
+
+    @property
+    def is_plain_grey(self) -> bool:
+        return self.indices is not None and bool((self.looks == COLOUR + GREY * self.indices).all())
 
     @property
     def solid_looks(self) -> set[int]:
@@ -72,9 +77,14 @@ class MaskKey:
             ends = np.array(list(self.meaning))
             values = ends[np.abs(_channels(values)[:, None] - _channels(ends)).sum(2).argmin(1)]
         if unknown := [value for value in values.tolist() if value not in self.meaning]:
-            smoothed = " Were its edges smoothed?" * (len(unknown) >= BLENDS)
-            name = _value_name(unknown[0])
-            raise TokenrtError(f"{path} holds {name}, which {self.source} does not list.{smoothed}")
+            problem = f"{path} holds {_value_name(unknown[0])}, which {self.source} does not list."
+            if len(unknown) >= BLENDS:
+                problem += " Were its edges smoothed?"
+            elif unknown[0] == 0:
+                problem += " Add `0 background` to it, or `0 void` if those pixels have no label."
+            elif unknown[0] == len(self.meaning.keys() - {VOID}):
+                problem += " If the masks count from 1, begin each of its lines with its number."
+            raise TokenrtError(problem)
         return np.array([self.meaning[each] for each in values.tolist()], np.uint8)[drawing.places]
 
     def indices_of(self, drawing: Drawing, path: Path) -> np.ndarray:

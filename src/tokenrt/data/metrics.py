@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenrt.data.class_files import VOID
+from tokenrt.data.classes import VOID
 from tokenrt.preprocess import resize_mask
 
 NO_CLASS = -1  # the answer of logits that are not finite

@@ -81,6 +81,17 @@ class Video:
         self._stream.thread_type = "AUTO" if self._may_hide_errors else "SLICE"
         self._converter = av.video.reformatter.VideoReformatter()
 
+    @property
+    def comes_in_segments(self) -> bool:
+        return self._container.format.name in ("hls", "dash")
+
+    @property
+    def has_time_stamps(self) -> bool:
+        """FFmpeg makes them up, at 25 a second, for MJPEG and for raw H.264."""
+        import av
+
+        return av.format.Flags.no_timestamps not in av.format.Flags(self._container.format.flags)
+
     def close(self) -> None:
         self._container.close()
 

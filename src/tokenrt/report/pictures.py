@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenrt.data.class_files import VOID
+from tokenrt.data.classes import VOID
 from tokenrt.paint import Colour, Paint
 from tokenrt.preprocess import resize_mask
 from tokenrt.report.scoring import Seen, answer_of

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import cv2
@@ -15,6 +15,7 @@ from tokenrt.video import gstreamer
 from tokenrt.video.gstreamer import Resolution
 
 TIMEOUT_MS = 5000
+SEGMENTED_TIMEOUT = 30.0  # seconds
 # Before 4.7, OpenCV's GStreamer takes no time-outs.
 MODERN_OPENCV = tuple(map(int, cv2.__version__.split(".")[:2])) >= (4, 7)
 
@@ -26,6 +27,7 @@ class Feed:
     rate: float
     count: int | None
     damage: Damage = field(default_factory=Damage)
+    has_time_stamps: bool = False  # a live stream's own, by which its bursts can be spread out
 
 
 def open_camera(text: str, resolution: Resolution | None) -> Feed | None:
@@ -55,8 +57,13 @@ def open_network(address: str, resolution: Resolution | None) -> Feed | None:
         pipeline = gstreamer.decoder_pipeline(address, resolution, True)
         if feed := open_pipeline(pipeline):
             return feed
-    video = Video(address, (2 * TIMEOUT_MS / 1000, TIMEOUT_MS / 1000))
-    return _started(Feed(video.pictures(), video.close, video.rate, video.count, video.damage))
+    timeout = TIMEOUT_MS / 1000
+    video = Video(address, (2 * timeout, timeout))
+    if video.comes_in_segments:  # whose silences are as long as a segment, and mean nothing
+        video.close()
+        video = Video(address, (2 * timeout, SEGMENTED_TIMEOUT))
+    feed = Feed(video.pictures(), video.close, video.rate, video.count, video.damage)
+    return _started(replace(feed, has_time_stamps=video.has_time_stamps))
 
 
 def open_file(path: Path, resolution: Resolution | None) -> Feed:
@@ -113,9 +120,7 @@ def _started(feed: Feed) -> Feed | None:
     if (first := next(feed.pictures, None)) is None:
         feed.close()
         return None
-    return Feed(
-        itertools.chain([first], feed.pictures), feed.close, feed.rate, feed.count, feed.damage
-    )
+    return replace(feed, pictures=itertools.chain([first], feed.pictures))
 
 
 def _can_decode_in_hardware() -> bool:

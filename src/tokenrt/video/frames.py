@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Event
 from time import perf_counter
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,6 +22,10 @@ class Frame:
     file: str | None = None  # for images, the path below the source's folder
     arrived: float = field(default_factory=perf_counter)
     source: str = ""  # its name
+    position: float | None = None  # seconds into a live stream that has time stamps of its own
+
+
+Drawn = tuple[Frame, Result, np.ndarray]  # with the picture that shows the result
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Source:
     files: tuple[Path, ...] = ()
     damage: Damage = field(default_factory=Damage)  # grows as it is read
     release: Callable[[], None] = lambda: None  # of a camera that was opened and never read
+    # The fields above that are known only once `frames` has connected, such as `live` for HTTP.
+    learned: dict[str, Any] = field(default_factory=dict)
     _closed: Event = field(default_factory=Event)
 
     def __iter__(self) -> Iterator[Frame]:

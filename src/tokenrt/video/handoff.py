@@ -11,15 +11,15 @@ DEPTH = 3
 
 
 class Handoff(Generic[Item]):
-    """With `newest_only` a new item replaces the waiting one; otherwise the sender waits.
+    """The sender waits for room, unless `keep_newest` says how many of the newest items to keep.
 
     A stage that serves many of these waits on one event, which each sets when it changes.
     """
 
-    def __init__(self, newest_only: bool, watchers: Sequence[Event] = ()) -> None:
-        self._items: deque[Item] = deque(maxlen=1 if newest_only else None)
+    def __init__(self, watchers: Sequence[Event] = (), keep_newest: int | None = None) -> None:
+        self._items: deque[Item] = deque()
         self._changed, self._watchers = Condition(), watchers
-        self.is_closed = False
+        self.keep_newest, self.dropped, self.is_closed = keep_newest, 0, False
 
     @property
     def waiting(self) -> int:
@@ -27,7 +27,7 @@ class Handoff(Generic[Item]):
 
     @property
     def room(self) -> int:
-        return DEPTH - len(self._items)
+        return DEPTH if self.keep_newest else DEPTH - len(self._items)
 
     @property
     def is_spent(self) -> bool:
@@ -37,10 +37,14 @@ class Handoff(Generic[Item]):
         """False once closed."""
         with self._changed:
             self._changed.wait_for(lambda: self.is_closed or self.room)
-            if not self.is_closed:
-                self._items.append(item)
-                self._notify()
-            return not self.is_closed
+            if self.is_closed:
+                return False
+            if len(self._items) == self.keep_newest:
+                self._items.popleft()
+                self.dropped += 1
+            self._items.append(item)
+            self._notify()
+            return True
 
     def close(self) -> None:
         """What is already here can still be taken."""

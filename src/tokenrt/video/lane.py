@@ -1,9 +1,10 @@
 """One source's way through the loop: its own capture, queues, files and summary."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from itertools import chain
 from math import inf
 from threading import Event
 from time import perf_counter
@@ -12,52 +13,32 @@ import numpy as np
 
 from tokenrt.errors import TokenrtError
 from tokenrt.model import Model
+from tokenrt.paint import Paint
 from tokenrt.preprocess import as_bgr
 from tokenrt.result import Result
 from tokenrt.staging.frames import Staged
-from tokenrt.timing import Latencies
-from tokenrt.video.frames import Frame, Sink, Source
+from tokenrt.video.bursts import Pacer
+from tokenrt.video.destinations import Destinations
+from tokenrt.video.frames import Drawn, Frame, Source
 from tokenrt.video.handoff import Handoff
+from tokenrt.video.keeper import Keeper
+from tokenrt.video.outlet import Outlet
 from tokenrt.video.outputs import Outputs
+from tokenrt.video.summary import Summary
 
-STAGES = ("capture", "preprocess", "inference", "draw", "write", "capture to output")
 SILENT_SECONDS = 2.0
 
 Input = np.ndarray | Staged
-Drawn = tuple[Frame, Result, np.ndarray]
-
-
-@dataclass
-class Summary:
-    frames: int = 0
-    drops: int = 0
-    damaged: int = 0  # frames of a file that could not be read, or only in part
-    seconds: float = 0.0
-    stages: dict[str, Latencies] = field(default_factory=lambda: defaultdict(Latencies))
-    source: str = ""
-    failure: BaseException | None = None  # what ended this source, among several
-
-    @property
-    def rate(self) -> float:
-        return self.frames / self.seconds if self.seconds else 0.0
-
-    def describe(self) -> str:
-        lost = f"{self.drops} dropped" + f", {self.damaged} damaged" * bool(self.damaged)
-        lines = [f"{self.frames} frames, {lost}, {self.rate:.1f} frames/s"]
-        for name in filter(self.stages.__contains__, STAGES):
-            p50, p99 = map(self.stages[name].percentile_ms, (50, 99))
-            lines.append(f"  {name:<18} p50 {p50:7.1f} ms   p99 {p99:7.1f} ms")
-        return "\n".join(lines)
 
 
 class Lane:
     def __init__(self, source: Source, outputs: Outputs, to_infer: Event, to_draw: Event) -> None:
         self.source, self.outputs, self.summary = source, outputs, Summary(source=source.name)
-        self.captured: Handoff[tuple[Frame, Input]] = Handoff(source.live, [to_infer])
-        self.inferred: Handoff[tuple[Frame, Input, Result]] = Handoff(
-            source.live, [to_infer, to_draw]
-        )
-        self.drawn: Handoff[Drawn] = Handoff(False, [to_draw])
+        self.captured: Handoff[tuple[Frame, Input]] = Handoff([to_infer])
+        self.inferred: Handoff[tuple[Frame, Input, Result]] = Handoff([to_infer, to_draw])
+        self.drawn: Handoff[Drawn] = Handoff([to_draw])
+        self.outlets: list[Outlet] = []
+        self._last_captured = self._last_written = -1  # frames' indices
         self.stop, self.start = Event(), perf_counter()
         self.finished = False  # the source ran out, or one picture was all that was wanted
         self.last_arrival = self.last_turn = -inf
@@ -99,13 +80,19 @@ class Lane:
         self.summary.stages[stage].add(perf_counter() - start)
 
     def capture(self, model: Model, wants_bgr: bool) -> None:
-        asked = perf_counter()
+        asked, pacer = perf_counter(), Pacer(self._is_idle, self.stop)
         for frame in self.source.frames(self.stop):
+            if self.last_arrival == -inf:
+                self.source = replace(self.source, **self.source.learned)
+                if self.source.live:
+                    self.captured.keep_newest = self.inferred.keep_newest = 1
             self.last_arrival = perf_counter()
             self.summary.stages["capture"].add(self.last_arrival - asked)
             with self.timed("preprocess"):
                 image = as_bgr(frame.image) if wants_bgr else frame.image
                 item = replace(frame, image=image, source=self.source.name), model.stage(image)
+            pacer.hold(frame)
+            self._last_captured = frame.index
             if not self.captured.put(item):
                 return
             asked = perf_counter()
@@ -113,21 +100,58 @@ class Lane:
             raise TokenrtError(f"{self.source.name} gave no frames.")
         self.captured.close()
 
-    def write(self, open_sinks: Callable[[ExitStack], list[Sink]]) -> None:
-        summary = self.summary
+    def _is_idle(self) -> bool:
+        is_through = self._last_written == self._last_captured
+        return is_through and not any(each.is_filling_up for each in self.outlets)
+
+    def write(self, paint: Paint, keeper: Keeper, is_watched: bool) -> None:
+        """`is_watched` if something besides the outputs uses the frames, such as the page."""
+        try:
+            # Nothing is opened before the first frame, so that no file is ever empty.
+            if first := self.drawn.get():
+                frames = self._counted(chain([first], self.drawn))
+                destinations = Destinations(self.outputs, self.source, paint, keeper)
+                if self.source.live:
+                    self._write_live(frames, destinations, is_watched)
+                else:
+                    self._write_file(frames, destinations)
+        finally:
+            self.summary.seconds = perf_counter() - self.start
+
+    def _counted(self, frames: Iterator[Drawn]) -> Iterator[Drawn]:
+        for drawn in frames:
+            yield drawn
+            self._last_written = drawn[0].index
+            self.summary.frames += 1
+            self.summary.drops = drawn[0].index + 1 - self.summary.frames
+
+    def _write_file(self, frames: Iterator[Drawn], destinations: Destinations) -> None:
+        """Every output gets every frame, or none of them replaces an earlier one."""
         with ExitStack() as files:
-            files.callback(lambda: setattr(summary, "seconds", perf_counter() - self.start))
-            sinks: list[Sink] | None = None
-            for frame, result, picture in self.drawn:
-                if sinks is None:  # not before the first frame, so that no file is ever empty
-                    sinks = open_sinks(files)
+            sinks = [each.open(files) for each in destinations.all()]
+            for frame, result, picture in frames:
                 with self.timed("write"):
                     for sink in sinks:
                         sink.write(frame, result, picture)
-                summary.stages["capture to output"].add(perf_counter() - frame.arrived)
-                summary.frames += 1
-                summary.drops = frame.index + 1 - summary.frames
-            if summary.failure:  # so that a part does not replace a whole earlier file
-                raise summary.failure
-            if sinks and not self.source.live and (self.source.damage or not self.finished):
-                self.outputs.keep_earlier_files()
+                self.summary.stages["capture to output"].add(perf_counter() - frame.arrived)
+            if self.summary.failure:
+                raise self.summary.failure
+            if self.source.damage or not self.finished:
+                destinations.keep_earlier_files()
+
+    def _write_live(
+        self, frames: Iterator[Drawn], destinations: Destinations, is_watched: bool
+    ) -> None:
+        """The camera goes on for as long as anything still takes its frames."""
+        self.outlets = [Outlet(each, self.summary) for each in destinations.all()]
+        for drawn in frames:
+            for outlet in self.outlets:
+                outlet.write(*drawn)
+            if not self.outlets:
+                self.summary.stages["capture to output"].add(perf_counter() - drawn[0].arrived)
+            elif not is_watched and all(each.has_given_up for each in self.outlets):
+                break
+        for outlet in self.outlets:
+            outlet.finish()
+        for outlet in self.outlets:
+            outlet.raise_failure()

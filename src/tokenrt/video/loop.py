@@ -11,18 +11,19 @@ from typing import overload
 
 import numpy as np
 
-from tokenrt.console import progress, say
+from tokenrt.console import progress, say, say_without_stalling
 from tokenrt.errors import TokenrtError
 from tokenrt.model import Model
 from tokenrt.result import Result
 from tokenrt.video.batching import batches
+from tokenrt.video.destinations import keeper_of
 from tokenrt.video.frames import Frame, Source
-from tokenrt.video.lane import Input, Lane, Summary
+from tokenrt.video.lane import Input, Lane
 from tokenrt.video.outputs import Outputs
 from tokenrt.video.overlay import draw_result, with_status
 from tokenrt.video.page import LivePage
-from tokenrt.video.segments import Keeper
 from tokenrt.video.sources import Named, open_sources
+from tokenrt.video.summary import Summary
 from tokenrt.video.window import Window
 
 OnResult = Callable[[Frame, Result], object]
@@ -81,10 +82,13 @@ def run(
         loop = _Loop(model, sources, outputs, on_result, draw, limit)
         stack.enter_context(outputs.claimed(sources, limit))
         loop.run(confidence, min_confidence)
-    for each in filter(lambda each: each.damage, sources):
-        say(each.damage.describe(each.name))
+    for lane in loop.lanes:
+        if lane.source.damage:
+            say(lane.source.damage.describe(lane.source.name))
     summaries = [replace(lane.summary, damaged=lane.source.damage.frames) for lane in loop.lanes]
     if all(failures := [each.failure for each in summaries]):
+        for each in filter(lambda each: each.unwritten, summaries):  # the caller gets no summary
+            say_without_stalling(f"{each.source}: {each.describe()}")
         raise next(filter(None, failures))
     return summaries if named is source else summaries[0]
 
@@ -114,7 +118,7 @@ class _Loop:
 
     def run(self, confidence: bool, min_confidence: float) -> None:
         lanes, outputs = self.lanes, self.outputs
-        keeper = Keeper(outputs.keep, [path for lane in lanes for path in lane.outputs.segmented])
+        keeper = keeper_of(outputs.keep, [lane.outputs for lane in lanes])
         with ExitStack() as displays:
             for lane in lanes if outputs.window else ():
                 window = Window(lane.source.name if len(lanes) > 1 else "")
@@ -123,9 +127,10 @@ class _Loop:
                 page = LivePage(str(outputs.serve), repr(self.model), lanes, self.paint)
                 say(f"The live page is at {displays.enter_context(closing(page)).url}")
             wants_bgr, writers, captures = bool(self.on_result or self.draw), [], []
+            is_watched = wants_bgr or outputs.window or outputs.serve is not None
             for lane in lanes:
-                sinks = partial(lane.outputs.open_files, lane.source, self.paint, keeper)
-                writers.append(self._start(partial(lane.write, sinks), lane))
+                write = partial(lane.write, self.paint, keeper, is_watched)
+                writers.append(self._start(write, lane))
                 captures.append(self._start(partial(lane.capture, self.model, wants_bgr), lane))
             inference = self._start(partial(self._infer, confidence, min_confidence), None)
             try:
@@ -154,8 +159,10 @@ class _Loop:
             except BaseException as error:
                 if own is None or not isinstance(error, TokenrtError | OSError):
                     self.fatal.append(error)
-                elif len(self.lanes) > 1 and not own.summary.failure:
-                    say(f"{own.source.name} has failed, and the others go on: {error}")
+                elif len(self.lanes) > 1 and not own.stop.is_set():
+                    say_without_stalling(
+                        f"{own.source.name} has failed, and the others go on: {error}"
+                    )
                 for lane in [own] if own and not self.fatal else self.lanes:
                     lane.close(error)
 

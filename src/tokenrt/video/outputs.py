@@ -1,34 +1,32 @@
 """Where results go. All is checked before the first frame, and no earlier file is lost."""
 
-import itertools
 import os
 import re
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tokenrt.addresses import is_rtsp, refuse_address
-from tokenrt.console import say
+from tokenrt.addresses import is_rtsp, parse_address, refuse_address
 from tokenrt.errors import TokenrtError
-from tokenrt.files import check_not_inputs, claiming, is_claim, is_stream, replacing
-from tokenrt.paint import Paint
-from tokenrt.video.frames import Sink, Source
-from tokenrt.video.page import parse_address
-from tokenrt.video.publisher import Publisher
-from tokenrt.video.recorder import CODECS, Recorder
-from tokenrt.video.segments import Keeper, Segments, earlier_segments
-from tokenrt.video.sinks import ImageFile, ImageFolder, JsonLines
+from tokenrt.files import (
+    check_not_inputs,
+    claiming,
+    is_claim,
+    is_stream,
+    with_their_folders,
+)
+from tokenrt.video.frames import Source
+from tokenrt.video.recorder import CODECS
+from tokenrt.video.segments import segment_path, series_of
+from tokenrt.video.sinks import FRAME_SUFFIXES
 from tokenrt.video.style import Style
 from tokenrt.video.window import require_display
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm"}
 STANDARD_OUTPUT = Path("/dev/stdout")
 CLAIM = "frames"  # a folder is claimed by a name inside it, since its parent may be read-only
-SEGMENT_SECONDS = 600  # with KEEP alone
 LEAST_KEPT = 10**6
 
 
@@ -47,7 +45,7 @@ class Outputs:
     def __post_init__(self) -> None:
         for name, value in self._named.items():
             refuse_address(value, name.upper())
-            if str(value) == "-" and name != "masks":
+            if str(value) == "-":
                 object.__setattr__(self, name, STANDARD_OUTPUT)
         if self.segment is not None and not self.segment >= 1:
             raise TokenrtError("SEGMENT must be at least 1 s.")
@@ -66,7 +64,7 @@ class Outputs:
 
     @property
     def paths(self) -> list[Path]:
-        return list(self._paths.values())
+        return list(self.named_paths.values())
 
     @property
     def segmented(self) -> list[Path]:
@@ -86,22 +84,22 @@ class Outputs:
         return {name: value for name, value in named.items() if value}
 
     @property
-    def _paths(self) -> dict[str, Path]:
+    def named_paths(self) -> dict[str, Path]:
         return {name: Path(value) for name, value in self._named.items()}
 
     @property
-    def _folders(self) -> dict[str, Path]:
+    def folders(self) -> dict[str, Path]:
         return {
             name: path
-            for name, path in self._paths.items()
-            if name == "masks" or (name == "out" and _is_folder(path))
+            for name, path in self.named_paths.items()
+            if (name == "masks" and not is_stream(path)) or (name == "out" and _is_folder(path))
         }
 
     def of_each(self, sources: Sequence[Source]) -> list["Outputs"]:
         """With several, each name gains the source's own, or its place in the list."""
         if len(sources) == 1:
             return [self]
-        if (out := self._paths.get("out")) and is_stream(out) and out != Path(os.devnull):
+        if (out := self.named_paths.get("out")) and is_stream(out) and out != Path(os.devnull):
             raise TokenrtError(f"{out} takes one video, and there are {len(sources)} sources.")
         names = [each.name for each in sources]
         keys = [
@@ -111,8 +109,8 @@ class Outputs:
 
     def _for(self, key: str) -> "Outputs":
         own: dict[str, Path | str] = {
-            name: path / key if name in self._folders else path.with_stem(f"{path.stem}-{key}")
-            for name, path in self._paths.items()
+            name: path / key if name in self.folders else path.with_stem(f"{path.stem}-{key}")
+            for name, path in self.named_paths.items()
             if not is_stream(path)
         }
         if self.address:
@@ -126,8 +124,8 @@ class Outputs:
         self.check(sources, limit)
         with ExitStack() as claims:
             for own in self.of_each(sources):
-                for name, path in own._paths.items():
-                    claims.enter_context(claiming(path / CLAIM if name in own._folders else path))
+                for name, path in own.named_paths.items():
+                    claims.enter_context(claiming(path / CLAIM if name in own.folders else path))
                 own._check_folders()  # another run may have filled one meanwhile
             yield
 
@@ -138,58 +136,26 @@ class Outputs:
             raise TokenrtError("OUT, RESULTS and MASKS must be different paths.")
         if self.results and Path(self.results).is_dir():
             raise TokenrtError(f"RESULTS must be a file, and {self.results} is a folder.")
+        owns = self.of_each(sources)
         read = [*inputs, *(file for source in sources for file in source.files)]
-        for source, own in zip(sources, self.of_each(sources), strict=True):
-            deletable = [each for path in own.segmented for each in earlier_segments(path).values()]
-            check_not_inputs([*own.paths, *deletable], read)
+        check_not_inputs([path for own in owns for path in own.paths], read)
+        _check_not_segments([path for own in owns for path in own.segmented], read)
+        for source, own in zip(sources, owns, strict=True):
             own._check_folders()
-            if "out" in own._paths.keys() - own._folders:
-                _check_out(own._paths["out"], source, limit)
+            if "out" in own.named_paths.keys() - own.folders:
+                _check_out(own.named_paths["out"], source, limit)
         if self.serve is not None:
             parse_address(str(self.serve))
         if self.window:
             require_display()
 
     def _check_folders(self) -> None:
-        for name, folder in self._folders.items():
+        for name, folder in self.folders.items():
             held = folder.iterdir() if folder.is_dir() else [folder] * folder.exists()
             if not all(is_claim(each) or _is_ours(each, name) for each in held):
                 raise TokenrtError(
                     f"{folder} holds files that would be overwritten or mixed in. Give a new one."
                 )
-
-    def keep_earlier_files(self) -> None:
-        """For a run that was cut short, whose part must not replace a whole."""
-        for path in set(self.paths).difference(self.segmented):
-            _set_aside(path)
-
-    def open_files(
-        self, source: Source, paint: Paint, keeper: Keeper, stack: ExitStack
-    ) -> list[Sink]:
-        def open_sink(name: str, path: Path, files: ExitStack) -> Sink:
-            if name in self._folders:
-                return ImageFolder(path, paint if name == "masks" else None)
-            if name == "results":
-                return JsonLines(files.enter_context(path.open("a")))
-            if (suffix := self._paths[name].suffix).lower() in IMAGE_SUFFIXES:
-                return ImageFile(path, suffix)
-            return files.enter_context(closing(Recorder(path, suffix, source)))
-
-        sinks: list[Sink] = []
-        for name, path in self._paths.items():
-            is_folder = name in self._folders
-            if path in self.segmented:
-                seconds, opener = self.segment or SEGMENT_SECONDS, partial(open_sink, name)
-                segments = Segments(path, seconds, keeper, opener)
-                sinks.append(stack.enter_context(closing(segments)))
-            elif is_folder:
-                _empty(path)
-                sinks.append(open_sink(name, path, stack))
-            else:
-                sinks.append(open_sink(name, _destination(stack, path, source), stack))
-        if self.address:
-            sinks.append(stack.enter_context(closing(Publisher(self.address, source))))
-        return sinks
 
 
 def _is_folder(out: Path) -> bool:
@@ -198,7 +164,7 @@ def _is_folder(out: Path) -> bool:
 
 def _is_ours(path: Path, output: str) -> bool:
     """A frame or a segment of an earlier run, or what its kill left."""
-    frame = r"[0-9]{6,}\." + ("png" if output == "masks" else "jpg")
+    frame = "[0-9]{6,}" + re.escape(FRAME_SUFFIXES[output])
     return bool(re.fullmatch(rf"{frame}|segment-[0-9]{{6,}}|\.(partial|writing)-.*", path.name))
 
 
@@ -213,33 +179,9 @@ def _check_out(out: Path, source: Source, limit: int | None) -> None:
         )
 
 
-def _destination(stack: ExitStack, path: Path, source: Source) -> Path:
-    """From a file, it appears once whole. Live, it is written in place, to survive a kill."""
-    if is_stream(path):
-        return path
-    if not source.live:
-        return stack.enter_context(replacing(path))
-    _set_aside(path)
-    return path
-
-
-def _set_aside(path: Path) -> None:
-    if path.is_file() and not is_stream(path):
-        path = path.resolve() if path.is_symlink() else path
-        kept = path.rename(_unused(path.with_stem(f"{path.stem}.{n}") for n in itertools.count(1)))
-        say(f"The earlier {path} is kept as {kept}.")
-
-
-def _empty(folder: Path) -> None:
-    """File by file: the folder holds this run's claim, and may be a mount point."""
-    if held := [each for each in folder.iterdir() if not is_claim(each)]:
-        folder = folder.resolve()
-        kept = _unused(folder.with_name(f"{folder.name}.{n}") for n in itertools.count(1))
-        kept.mkdir(folder.stat().st_mode)
-        for each in held:
-            shutil.move(each, kept)
-        say(f"The earlier {folder} is kept as {kept}.")
-
-
-def _unused(names: Iterable[Path]) -> Path:
-    return next(name for name in names if not os.path.lexists(name))
+def _check_not_segments(outputs: Sequence[Path], inputs: Iterable[Path]) -> None:
+    """KEEP would delete an input that is one of an output's earlier segments."""
+    series = {series_of(segment_path(path.parent.resolve() / path.name, 0)) for path in outputs}
+    for place in with_their_folders(inputs) if series else ():
+        if series_of(place) in series:
+            raise TokenrtError(f"{place} is the input, or holds it. Give another output.")

@@ -2,7 +2,6 @@
 
 import ipaddress
 import json
-import re
 import socket
 import threading
 import time
@@ -12,32 +11,21 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import parse_qs, urlsplit
 
 import cv2
 
+from tokenrt.addresses import parse_address
 from tokenrt.errors import TokenrtError
 from tokenrt.paint import Paint
+from tokenrt.video.lane import Lane
 from tokenrt.video.overlay import legend
-
-if TYPE_CHECKING:
-    from tokenrt.video.lane import Lane
 
 FAREWELL_SECONDS = 0.6  # in which viewers learn that it has ended, and was not killed
 
 
-def parse_address(text: str) -> tuple[str, int]:
-    found = re.fullmatch(r"(?:([\w.-]+):)?([0-9]{1,5})", text)
-    if not found or int(found[2]) > 65535:
-        raise TokenrtError(
-            f"SERVE is {text!r}; write 8000, or 0.0.0.0:8000 to let other machines in."
-        )
-    return found[1] or "127.0.0.1", int(found[2])
-
-
 class LivePage:
-    def __init__(self, address: str, caption: str, lanes: Sequence["Lane"], paint: Paint) -> None:
+    def __init__(self, address: str, caption: str, lanes: Sequence[Lane], paint: Paint) -> None:
         self.page, self.lanes = Path(__file__).with_suffix(".html").read_bytes(), lanes
         self._facts, self._paint = {"run": uuid.uuid4().hex, "model": caption}, paint
         self._last_asked = -inf
@@ -55,7 +43,7 @@ class LivePage:
         self._last_asked = time.monotonic()
         return json.dumps(self._facts | {"sources": list(map(self._source, self.lanes))}).encode()
 
-    def _source(self, lane: "Lane") -> dict[str, object]:
+    def _source(self, lane: Lane) -> dict[str, object]:
         state = "still" if lane.source.count == 1 and lane.latest else lane.state
         facts = {"name": lane.source.name, "state": state, "shown": lane.shown, "rate": lane.rate}
         if not lane.latest:

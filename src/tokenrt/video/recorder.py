@@ -1,7 +1,7 @@
 """Video files, through PyAV: OpenCV's writer has no time stamps, and a kill ruins its MP4."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from tokenrt.files import is_stream, sync
 from tokenrt.preprocess import letterbox
 from tokenrt.result import Result
 from tokenrt.video.frames import Frame, Source
+from tokenrt.video.sinks import Appender
 
 _H264 = ("libx264", {"preset": "ultrafast", "crf": "23", "tune": "zerolatency"})
 CODECS = {
@@ -38,12 +39,16 @@ class Recorder:
         """A pipe or a device with no suffix gets MPEG-TS. A string is an RTSP address."""
         self._path, self._suffix, self._source = path, suffix.lower() or ".ts", source
         self._is_stream = isinstance(path, str) or is_stream(path)
+        self._pipe = ExitStack()
         self._container: Any = None
         self._stream: Any = None
         self._stamp, self._synced = -1, 0.0
         self.written = 0  # bytes, with those that the muxer still holds
 
     def write(self, frame: Frame, result: Result, picture: np.ndarray) -> None:
+        self.record(frame, picture)
+
+    def record(self, frame: Frame, picture: np.ndarray) -> None:
         import av
 
         with _as_our_error(self._path):
@@ -52,11 +57,7 @@ class Recorder:
             planes: Any = cv2.cvtColor(_fitted(picture, self._size), cv2.COLOR_BGR2YUV_I420)
             image = av.VideoFrame.from_ndarray(planes, format="yuv420p")
             # Time stamps, not a fixed rate, so that dropped frames do not speed a recording up.
-            seconds = (
-                frame.arrived - self._first.arrived
-                if self._source.live
-                else frame.time - self._first.time
-            )
+            seconds = self._time_of(frame) - self._start
             self._stamp = image.pts = max(self._stamp + 1, round(seconds / self._clock))
             image.time_base = self._clock
             packets = self._stream.encode(image)
@@ -67,10 +68,17 @@ class Recorder:
             self._synced = seconds
 
     def close(self) -> None:
-        if self._container is not None:
-            with _as_our_error(self._path):
-                self._container.mux(self._stream.encode(None))
-                self._container.close()
+        with self._pipe, _as_our_error(self._path):
+            if self._container is not None:
+                try:
+                    self._container.mux(self._stream.encode(None))
+                finally:
+                    self._container.close()
+
+    def _time_of(self, frame: Frame) -> float:
+        if not self._source.live:
+            return frame.time
+        return frame.arrived if frame.position is None else frame.position
 
     def _open(self, picture: np.ndarray, first: Frame) -> None:
         import av
@@ -83,12 +91,14 @@ class Recorder:
             picture.shape[0] + picture.shape[0] % 2,
             picture.shape[1] + picture.shape[1] % 2,
         )
-        self._first, self._clock = first, 1 / rate if suffix == ".avi" else CLOCK
+        self._start, self._clock = self._time_of(first), 1 / rate if suffix == ".avi" else CLOCK
         if isinstance(self._path, str):
             container = av.open(self._path, "w", "rtsp", container_options=RTSP_OPTIONS)
         else:
             options = LIVE_OPTIONS if self._source.live or self._is_stream else {}
-            target = str(self._path.absolute())
+            target: Any = str(self._path.absolute())
+            if self._is_stream:  # PyAV's own file would hold Python's global lock while it waits
+                target = self._pipe.enter_context(closing(Appender(self._path)))
             container = av.open(target, "w", FORMATS[suffix], container_options=options)
         codec, settings = CODECS.get(suffix, _H264)
         self._stream = container.add_stream(codec, rate=rate, options=dict(settings))

@@ -1,32 +1,74 @@
-"""Results and pictures, written as JSON Lines and image files."""
+"""Results, masks and pictures, written as JSON Lines, PGM and image files."""
 
 import io
 import json
+import os
+import re
+from collections import defaultdict
 from pathlib import Path
-from typing import Any, TextIO
+from threading import Lock
+from typing import Any
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from tokenrt.files import write_whole
+from tokenrt.files import open_to_append, write_whole
 from tokenrt.paint import Paint
 from tokenrt.result import UNLABELLED, Result
 from tokenrt.video.frames import Frame
 
+FRAME_SUFFIXES = {"masks": ".png", "out": ".jpg"}
+NAMED_FRAMES = ".frames"  # in a segment's folder: the files that are named after source images
 
-class JsonLines:
-    def __init__(self, file: TextIO) -> None:
+_stream_locks: defaultdict[Path, Lock] = defaultdict(Lock)
+
+
+class Appender:
+    """Writes each record whole and at once, since several sources may share a pipe."""
+
+    def __init__(self, path: Path, is_shared: bool = False) -> None:
+        self._file, self._lock = open_to_append(path), _stream_locks[path] if is_shared else Lock()
+        self.written = 0
+
+    def write(self, record: bytes) -> None:
+        with self._lock:
+            left = memoryview(record)
+            while left:
+                left = left[os.write(self._file.fileno(), left) :]
+        self.written += len(record)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _origin(frame: Frame) -> dict[str, Any]:
+    origin = {"source": frame.source, "frame": frame.index, "time": round(frame.time, 4)}
+    return origin | {"file": frame.file} if frame.file else origin
+
+
+class MaskStream:
+    """A binary PGM for each frame. Its header's comment is JSON, and so one line."""
+
+    def __init__(self, file: Appender) -> None:
         self._file = file
 
     def write(self, frame: Frame, result: Result, picture: np.ndarray) -> None:
-        line: dict[str, Any] = {
-            "source": frame.source,
-            "frame": frame.index,
-            "time": round(frame.time, 4),
-        }
-        if frame.file:
-            line["file"] = frame.file
+        height, width = result.mask.shape
+        header = f"P5\n# {json.dumps(_origin(frame))}\n{width} {height}\n255\n"
+        self._file.write(header.encode() + result.mask.tobytes())
+
+
+class JsonLines:
+    def __init__(self, file: Appender) -> None:
+        self._file = file
+
+    @property
+    def written(self) -> int:
+        return self._file.written
+
+    def write(self, frame: Frame, result: Result, picture: np.ndarray) -> None:
+        line = _origin(frame)
         if result.is_mask:
             shares = {at: round(each, 5) for at, each in result.shares.items()}
             if UNLABELLED in shares:
@@ -37,8 +79,7 @@ class JsonLines:
             line["top"] = [
                 {"label": name, "probability": round(each, 5)} for name, each in result.top()
             ]
-        self._file.write(json.dumps(line) + "\n")  # at once, since sources may share a pipe
-        self._file.flush()
+        self._file.write(f"{json.dumps(line)}\n".encode())
 
 
 class ImageFile:
@@ -52,12 +93,12 @@ class ImageFile:
 class ImageFolder:
     """Files are named after their source images, or numbered."""
 
-    def __init__(self, folder: Path, masks: Paint | None) -> None:
-        self._folder, self._masks, self.written = folder, masks, 0
+    def __init__(self, folder: Path, masks: Paint | None, is_segment: bool) -> None:
+        self._folder, self._masks, self._is_segment, self.written = folder, masks, is_segment, 0
         self._taken: set[Path] = set()
 
     def write(self, frame: Frame, result: Result, picture: np.ndarray) -> None:
-        suffix = ".png" if self._masks else ".jpg"
+        suffix = FRAME_SUFFIXES["masks" if self._masks else "out"]
         path = (self._folder / (frame.file or f"{frame.index:06d}")).with_suffix(suffix)
         if frame.file:
             while path in self._taken:  # a.jpg and a.png
@@ -69,6 +110,23 @@ class ImageFolder:
             content = cv2.imencode(suffix, picture)[1].tobytes()
         write_whole(path, content)
         self.written += len(content)
+        if frame.file and self._is_segment:  # so that KEEP can tell it from a file of the user's
+            with (self._folder / NAMED_FRAMES).open("ab") as names:
+                names.write(os.fsencode(path.relative_to(self._folder)) + b"\0")
+
+
+def frames_in(folder: Path, suffix: str) -> list[Path]:
+    """The files that an `ImageFolder` has written in a segment's folder, and no others."""
+    numbered = re.compile(rf"[0-9]{{6,}}{re.escape(suffix)}|\.(partial|writing)-.*")
+    named = set()
+    if (listing := folder / NAMED_FRAMES).is_file():
+        named = {listing, *(folder / os.fsdecode(x) for x in listing.read_bytes().split(b"\0"))}
+    return [
+        path
+        for parent, _, names in os.walk(folder)
+        for path in (Path(parent, name) for name in names)
+        if path in named or (path.parent == folder and numbered.fullmatch(path.name))
+    ]
 
 
 def _palette_png(mask: np.ndarray, paint: Paint) -> bytes:

@@ -6,22 +6,24 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 from pathlib import Path
 from threading import Event
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tokenrt.addresses import is_address, without_secrets
-from tokenrt.console import say
+from tokenrt.console import say, say_without_stalling
 from tokenrt.data.images import is_still, list_images, natural_order, only_images, read_image
-from tokenrt.data.videos import Damage, usable_rate
+from tokenrt.data.videos import Damage
 from tokenrt.errors import MAX_IMAGE_PIXELS, TokenrtError
 from tokenrt.gpu import camera_names
 from tokenrt.preprocess import resize
 from tokenrt.video import gstreamer
+from tokenrt.video.bursts import Timeline
 from tokenrt.video.feeds import Feed, open_camera, open_file, open_network, open_pipeline
 from tokenrt.video.frames import Frame, Source
 from tokenrt.video.gstreamer import Resolution
@@ -156,52 +158,89 @@ def _images(name: str, paths: list[Path], base: Path) -> Source:
 def _stream(
     patience: _Patience, name: str, connect: Connect, live: bool | None = True, ends: bool = False
 ) -> Source:
-    """With `live` None, it is live unless it knows its length."""
-    is_awaited = patience.from_the_start and live is not False
-    first = None if is_awaited and live else _attempt(connect) if is_awaited else connect()
-    if not (first or is_awaited):
-        raise TokenrtError(
-            f"Cannot open {name}: it gives no frame. Check it, or run `tokenrt doctor`."
-        )
-    rate, unread = first.rate if first else usable_rate(0), [first] if first else []
-    is_live = not (first and first.count) if live is None else live
+    """With `live` None, it is live unless it knows its length.
 
-    def reconnected(stop: Event, news: str) -> Feed | None:
-        span = "" if patience.seconds == inf else f" for {patience.seconds:.0f} s"
-        say(f"{news} {name}; trying again{span}.")
-        deadline = time.monotonic() + patience.seconds
+    A source that may be waited for connects only on its own thread, so it delays nothing else.
+    """
+    stream = _Stream(name, connect, patience.seconds, live, ends)
+    if live is False or not patience.from_the_start:
+        stream.connect_now()
+    source = Source(name, stream.frames, True, release=stream.release, learned=stream.learned)
+    return replace(source, **stream.learned)
+
+
+class _Stream:
+    def __init__(
+        self, name: str, connect: Connect, retry: float, live: bool | None, ends: bool
+    ) -> None:
+        self._name, self._connect, self._retry = name, connect, retry
+        self._live, self._ends = live, ends
+        self._unread: list[Feed] = []  # one that is open, and that no thread has taken yet
+        self.learned: dict[str, Any] = {}  # see `Source`
+
+    def connect_now(self) -> None:
+        if not (feed := self._connect()):
+            raise TokenrtError(
+                f"Cannot open {self._name}: it gives no frame. Check it, or run `tokenrt doctor`."
+            )
+        self._unread.append(feed)
+        self._learn(feed)
+
+    def release(self) -> None:
+        while self._unread:
+            self._unread.pop().close()
+
+    def frames(self, stop: Event) -> Iterator[Frame]:
+        feed = self._unread.pop() if self._unread else _attempt(self._connect)
+        if not (feed := feed or self._reconnected(stop, "Cannot open")):
+            return
+        self._learn(feed)
+        for frame in self._live_frames(feed, stop) if self._live else _file_frames(feed):
+            if stop.is_set():
+                return
+            yield frame
+
+    def _learn(self, feed: Feed) -> None:
+        if self._live is None:
+            self._live = not feed.count
+        self.learned.update(live=self._live, rate=feed.rate)
+        if not self._live:
+            self.learned.update(count=feed.count, damage=feed.damage)
+
+    def _live_frames(self, feed: Feed | None, stop: Event) -> Iterator[Frame]:
+        indices, timeline = itertools.count(), Timeline()
+        while feed:
+            with closing(feed):
+                for image, stamp in feed.pictures:
+                    frame = Frame(image, next(indices), time.time())
+                    if feed.has_time_stamps:
+                        frame = replace(frame, position=timeline.place(stamp, frame.arrived))
+                    yield frame
+            timeline.reconnect()
+            feed = None if self._ends else self._reconnected(stop, "Lost")
+
+    def _reconnected(self, stop: Event, news: str) -> Feed | None:
+        """None if it was asked to stop."""
+        span = "" if self._retry == inf else f" for {self._retry:.0f} s"
+        if not stop.is_set():
+            say_without_stalling(f"{news} {self._name}; trying again{span}.")
+        deadline = time.monotonic() + self._retry
         while not stop.wait(0.5):
-            if feed := _attempt(connect):
-                say(f"{name} is back.")
+            if feed := _attempt(self._connect):
+                say_without_stalling(f"{self._name} is back.")
                 return feed
             if time.monotonic() > deadline:
-                raise TokenrtError(f"{name} sent no frame{span}.")
+                raise TokenrtError(f"{self._name} sent no frame{span}.")
         return None
 
-    def frames(stop: Event) -> Iterator[Frame]:
-        feed = unread.pop() if unread else _attempt(connect) or reconnected(stop, "Cannot open")
-        indices, position = itertools.count(), -1 / rate
-        while feed:
-            try:
-                for image, stamp in feed.pictures:
-                    if stop.is_set():
-                        return
-                    # By its time stamps, since phones vary their rate.
-                    position = (
-                        stamp if stamp is not None and stamp > position else position + 1 / rate
-                    )
-                    yield Frame(image, next(indices), time.time() if is_live else position)
-            finally:
-                feed.close()
-            feed = reconnected(stop, "Lost") if is_live and not ends else None
 
-    def release() -> None:
-        while unread:
-            unread.pop().close()
-
-    if is_live or not first:
-        return Source(name, frames, True, rate, release=release)
-    return Source(name, frames, False, rate, first.count, damage=first.damage, release=release)
+def _file_frames(feed: Feed) -> Iterator[Frame]:
+    """Timed by their stamps, since phones vary their rate."""
+    seconds = -1 / feed.rate
+    with closing(feed):
+        for index, (image, stamp) in enumerate(feed.pictures):
+            seconds = stamp if stamp is not None and stamp > seconds else seconds + 1 / feed.rate
+            yield Frame(image, index, seconds)
 
 
 def _attempt(connect: Connect) -> Feed | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenrt.console import say
-from tokenrt.data.class_files import VOID_NAMES
+from tokenrt.data.classes import VOID_NAMES
 from tokenrt.data.colours import read_colours
 from tokenrt.data.labels import display_name, plain
 from tokenrt.errors import TokenrtError

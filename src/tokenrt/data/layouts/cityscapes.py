@@ -1,4 +1,4 @@
-"""Cityscapes, as the 19 classes that its benchmark scores."""
+"""Cityscapes, as the 19 classes that its benchmark scores, or as a file of classes says."""
 
 import re
 
@@ -27,14 +27,8 @@ def read(tree: Tree) -> Labelled | None:
     )
     masks = {name[1]: path for name, path in found if (name[2], name[3]) == (quality, ids)}
     pairs = [
-        # The test split's masks are blank: its labels are secret.
-        (
-            path,
-            masks.get(path.stem.removesuffix("_leftImg8bit")) if split != "test" else None,
-            split,
-        )
+        (path, masks.get(path.stem.removesuffix("_leftImg8bit")), tree.split_of(path))
         for path in tree.images
         if path.stem.endswith("_leftImg8bit")
-        for split in [tree.split_of(path)]
     ]
     return with_masks(tree, f"Cityscapes, by {ids}", pairs, KEYS[ids])

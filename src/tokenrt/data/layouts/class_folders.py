@@ -2,10 +2,15 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
-from tokenrt.data.images import read_image
+from tokenrt.data.images import open_upright, read_image
+from tokenrt.data.labels import plain
 from tokenrt.data.layouts.tree import WHOLE, Example, Labelled, Tree, evenly, split_named
 from tokenrt.errors import TokenrtError
 
@@ -14,7 +19,11 @@ MASK_WORDS = re.compile(r"(?i)mask|annot|label|truth|(?<![a-z])(gt|seg)|_L$")
 
 
 def read(tree: Tree) -> Labelled:
-    _refuse_masks(tree)
+    if mask := _named_as_mask(tree) or _paired_as_mask(tree):
+        raise TokenrtError(
+            f"{mask} looks like a mask, in an unknown layout. Put images in images/, and their "
+            "masks in masks/ under the same names. For images alone, give their own folder."
+        )
     places = set(map(tree.folders_of, tree.images))
     tops = {each[0] for each in places if each}
     # Beside `bus/` and `car/`, a `train/` that holds images is the vehicle.
@@ -36,32 +45,70 @@ def read(tree: Tree) -> Labelled:
     for split, name in found.values():
         held[split].add(name)
     labelled = {s for s, names in held.items() if names - {"", "images"} and (s or not has_splits)}
-    index = {name: at for at, name in enumerate(sorted({n for s in labelled for n in held[s]}))}
+    spellings: dict[str, str] = {}  # `Cat` in one split and `cat` in another are one class
+    for name in sorted({name for split in labelled for name in held[split]}):
+        spellings.setdefault(plain(name), name)
+    index = {key: at for at, key in enumerate(spellings)}
     examples, problem = [], ""
     for path in tree.images:
         split, name = found[tree.folders_of(path)]
-        examples.append(Example(path, index[name] if split in labelled else None, split))
+        examples.append(Example(path, index[plain(name)] if split in labelled else None, split))
         if split in labelled and not name:
             problem = problem or f"{path} is in no class folder. Move it into one, or out."
     layout = "a folder for each class" if labelled else UNLABELLED
-    return Labelled(layout, list(index), examples, problem=problem)
+    return Labelled(layout, list(spellings.values()), examples, problem=problem)
 
 
-def _is_flat(image: np.ndarray) -> bool:
+def _is_flat(path: Path) -> bool:
+    try:
+        image = read_image(path)
+    except TokenrtError:  # 16 bits with small values are ids or depths; other damage is told later
+        return _is_deep(path)
     return bool(len(np.unique(image)) <= 16 or (image[:, 1:] == image[:, :-1]).all(2).mean() > 0.8)
 
 
-def _refuse_masks(tree: Tree) -> None:
+def _is_deep(path: Path) -> bool:
+    with suppress(TokenrtError), open_upright(path) as image:
+        return image.mode.startswith("I")
+    return False
+
+
+def _lossless(paths: Sequence[Path]) -> list[Path]:
+    return [path for path in paths if path.suffix.lower() not in (".jpg", ".jpeg")]
+
+
+def _named_as_mask(tree: Tree) -> Path | None:
     """By name and by look, since `with_mask/` may be a class of photographs."""
     named = [
         path
-        for path in tree.images
-        if path.suffix.lower() not in (".jpg", ".jpeg")
-        and any(map(MASK_WORDS.search, (*tree.folders_of(path), path.stem)))
+        for path in _lossless(tree.images)
+        if any(map(MASK_WORDS.search, (*tree.folders_of(path), path.stem)))
     ]
-    flat = [_is_flat(read_image(path)) for path in evenly(named, 9)]
-    if 2 * sum(flat) > len(flat):
-        raise TokenrtError(
-            f"{evenly(named, 9)[flat.index(True)]} looks like a mask, in an unknown layout. "
-            "Put images in images/, and their masks in masks/ under the same names."
-        )
+    flat = list(filter(_is_flat, sample := evenly(named, 9)))
+    return flat[0] if 2 * len(flat) > len(sample) else None
+
+
+def _paired_as_mask(tree: Tree) -> Path | None:
+    """Whatever its folder is called: flat pictures, each with a photograph of its name and size."""
+    folders, namesakes = defaultdict(list), defaultdict(list)
+    for path in tree.images:
+        folders[path.parent].append(path)
+        namesakes[path.stem].append(path)
+    is_flat = cache(_is_flat)
+
+    def has_photograph(path: Path) -> bool:
+        others = [each for each in evenly(namesakes[path.stem], 9) if each != path]
+        if not (others and is_flat(path)):
+            return False
+        return any(not is_flat(each) and _size(each) == _size(path) for each in others)
+
+    for paths in folders.values():
+        sample = evenly(_lossless(paths), 9)
+        if sample and all(map(has_photograph, sample)):
+            return sample[0]
+    return None
+
+
+def _size(path: Path) -> tuple[int, int]:
+    with open_upright(path) as image:
+        return image.size

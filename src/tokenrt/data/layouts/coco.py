@@ -2,20 +2,27 @@
 
 import json
 import re
-from collections import defaultdict
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tokenrt.data.class_files import ClassList
+from tokenrt.data.classes import VOID, ClassList
 from tokenrt.data.labels import read_text
-from tokenrt.data.layouts.shapes import blank_mask, fill
-from tokenrt.data.layouts.tree import Example, Labelled, Tree, split_named
+from tokenrt.data.layouts.shapes import blank_mask, fill, fill_box
+from tokenrt.data.layouts.tree import Example, Labelled, Tree, labelled_only_in, split_named
 from tokenrt.errors import TokenrtError
 
 FAULTS = (ValueError, KeyError, TypeError, AttributeError, IndexError)
+
+
+@dataclass(frozen=True)
+class _Image:
+    size: tuple[int, int]  # as stated, or zeros
+    shapes: list[tuple[int, Any]] = field(default_factory=list)  # each with its class
+    boxes: list[Any] = field(default_factory=list)  # of objects that have no shape
 
 
 def read(tree: Tree) -> Labelled | None:
@@ -29,51 +36,77 @@ def read(tree: Tree) -> Labelled | None:
             raise TokenrtError(f"{other} and {file} both hold annotations. Keep one there.")
     if not splits:
         return None
-    classes, examples, notes, drawn = ClassList(["background"]), list[Example](), [], 0
+    classes, examples, labelled = ClassList(["background"]), list[Example](), set[str]()
+    has_boxes = False
     for split, file in sorted(splits.items(), key=lambda each: each[0] != "train"):
         try:
-            coco = json.loads(read_text(file))
-            indices, shapes = _class_indices(coco, classes), defaultdict(list)
-            usable = [note for note in coco["annotations"] if note.get("segmentation")]
-            # Large shapes first, so that small ones on top of them stay visible.
-            for note in sorted(usable, key=lambda note: -(note.get("area") or 0)):
-                shape = indices[str(note["category_id"])], note["segmentation"]
-                shapes[str(note["image_id"])].append(shape)
-            for image in coco["images"]:
-                path = tree.image_named(image["file_name"], file, split)
-                size = int(image.get("height") or 0), int(image.get("width") or 0)
-                draw = partial(_draw, file, path, size, shapes[str(image["id"])])
-                examples.append(Example(path, draw, split or tree.split_of(path)))
+            images = _read_images(tree, file, split, classes)
         except FAULTS as error:
             raise TokenrtError(f"{file} is not COCO JSON: {error!r}") from error
-        drawn += len(usable)
-        if empty := len(coco["annotations"]) - len(usable):
-            notes.append(f"{empty} annotations in {file.name} have no shape, and are left out.")
-    problem = "" if drawn else f"{file} has boxes without polygons, which give no mask."
-    return Labelled("COCO", classes.names, examples, problem=problem, notes=notes)
+        for path, image in images.items():
+            own_split = split or tree.split_of(path)
+            examples.append(Example(path, partial(_draw, file, path, image), own_split))
+            has_boxes |= bool(image.boxes)
+            if image.shapes:
+                labelled.add(own_split)
+    problem = ""
+    if has_boxes and not labelled:
+        problem = f"{file} has boxes or keypoints without polygons, which give no mask."
+    return Labelled("COCO", classes.names, labelled_only_in(labelled, examples), problem=problem)
 
 
-def _class_indices(coco: Any, classes: ClassList) -> dict[str, int]:
+def _read_images(tree: Tree, file: Path, split: str, classes: ClassList) -> dict[Path, _Image]:
+    """A file that is listed twice has the annotations of both its ids."""
+    coco = json.loads(read_text(file))
+    images, paths = dict[Path, _Image](), dict[str, Path]()
+    for entry in coco["images"]:
+        path = tree.image_named(entry["file_name"], file, split)
+        if (other := paths.setdefault(str(entry["id"]), path)) != path:
+            raise TokenrtError(
+                f"{file} gives the id {entry['id']} to both {other} and {path}, so their shapes "
+                "cannot be told apart. If two exports were joined, renumber one."
+            )
+        size = int(entry.get("height") or 0), int(entry.get("width") or 0)
+        images.setdefault(path, _Image(size))
+    indices = _class_indices(coco, file, classes)
+    # Large shapes first, so that small ones on top of them stay visible.
+    for note in sorted(coco["annotations"], key=lambda note: -(note.get("area") or 0)):
+        if (owner := paths.get(str(note["image_id"]))) is None:
+            continue
+        if shape := note.get("segmentation"):
+            images[owner].shapes.append((indices[str(note["category_id"])], shape))
+        elif note.get("bbox"):
+            images[owner].boxes.append(note["bbox"])
+    return images
+
+
+def _class_indices(coco: Any, file: Path, classes: ClassList) -> dict[str, int]:
     """Roboflow lists the project as a parent category, with no annotations. It is no class."""
     used = {str(note.get("category_id")) for note in coco["annotations"]}
     categories = sorted(coco["categories"], key=lambda each: int(each["id"]))
-    return {
-        str(each["id"]): classes.index(each["name"])
-        for each in categories
-        if str(each["id"]) in used
-        or not any(x is not each and x.get("supercategory") == each["name"] for x in categories)
-    }
+    indices: dict[str, int] = {}
+    for each in categories:
+        is_parent = any(
+            x is not each and x.get("supercategory") == each["name"] for x in categories
+        )
+        if str(each["id"]) in used or not is_parent:
+            index = classes.index(each["name"])
+            if indices.setdefault(str(each["id"]), index) != index:
+                raise TokenrtError(f"{file} gives the id {each['id']} to two categories.")
+    return indices
 
 
-def _draw(
-    file: Path, image: Path, size: tuple[int, int], shapes: list[tuple[int, Any]]
-) -> np.ndarray:
+def _draw(file: Path, image: Path, annotated: _Image) -> np.ndarray:
+    size = annotated.size
     if (mask := blank_mask(image)).shape != size and all(size):
         raise TokenrtError(
             f"{image} is {mask.shape[1]}x{len(mask)}; {file} says {size[1]}x{size[0]}."
         )
     try:
-        for index, shape in shapes:
+        # Somewhere in such a box is an object, so none of it can be scored as background.
+        for left, top, width, height in annotated.boxes:
+            fill_box(mask, np.array([[left, top], [left + width, top + height]], float), VOID)
+        for index, shape in annotated.shapes:
             if isinstance(shape, dict):
                 mask[_runs(shape, mask.shape)] = index
             else:

@@ -24,3 +24,8 @@ def fill(mask: np.ndarray, points: np.ndarray, index: int) -> None:
         fine = np.zeros(np.multiply(window.shape, 4), np.uint8)
         cv2.fillPoly(fine, [np.rint((points - low) * 4).astype(np.int32)], (1,))
         window[fine[2::4, 2::4] > 0] = index
+
+
+def fill_box(mask: np.ndarray, corners: np.ndarray, index: int) -> None:
+    (left, top), (right, bottom) = corners.min(0), corners.max(0)
+    fill(mask, np.array([[left, top], [right, top], [right, bottom], [left, bottom]]), index)

@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -46,6 +46,11 @@ def split_named(name: str) -> str:
     return next((split for split, form in _SPLIT_NAMES.items() if form.fullmatch(name)), WHOLE)
 
 
+def labelled_only_in(splits: Collection[str], examples: Iterable[Example]) -> list[Example]:
+    """A split in which nothing is drawn has no labels. It is not all background."""
+    return [each if each.split in splits else replace(each, truth=None) for each in examples]
+
+
 def evenly(items: Sequence[Item], most: int) -> Sequence[Item]:
     return items[:: -(-len(items) // most) or 1]
 
@@ -54,6 +59,8 @@ class Tree:
     def __init__(self, folder: Path) -> None:
         self.folder, self.files = folder, list_files(folder)
         self._depth, self._splits = len(folder.parts), dict[tuple[str, ...], str]()
+        self._ending_with = cache(self._index_endings)
+        self._by_folder = cache(self._index_folders)
 
     @cached_property
     def images(self) -> list[Path]:
@@ -77,24 +84,34 @@ class Tree:
         return next(filter(Path.is_file, places), None)
 
     def image_named(self, name: str, source: Path, split: str = WHOLE) -> Path:
-        """An export's paths may be another machine's, so the best-fitting file of that name."""
+        """An export's paths may be another machine's, so the file whose path ends most like it.
+
+        Of several, one below the folder of `source` is taken, and then one in that split.
+        """
         parts = tuple(re.split(r"[\\/]", name))
-
-        def fit(path: Path) -> tuple[int, bool, bool]:
-            pairs = zip(path.parts[::-1], parts[::-1], strict=False)
-            shared = next((at for at, (a, b) in enumerate(pairs) if a != b), len(parts))
-            return shared, path.is_relative_to(source.parent), self.split_of(path) == split
-
-        found = sorted(self._by_name.get(parts[-1], ()), key=fit, reverse=True)
-        if not found:
+        endings = (parts[at:] for at in range(len(parts)))
+        ending = next((x for x in endings if x in self._ending_with(len(x))), None)
+        if ending is None:
             raise TokenrtError(f"{source} names {name}, which is not in {self.folder}.")
-        if len(found) > 1 and fit(found[0]) == fit(found[1]):
+        found = self._ending_with(len(ending))[ending]
+        if len(found) > 1:
+            found = self._by_folder(ending).get(source.parent, found)
+            found = [path for path in found if self.split_of(path) == split] or found
+        if len(found) > 1:
             raise TokenrtError(f"{name} in {source} could be {found[0]} or {found[1]}.")
         return found[0]
 
-    @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        by_name = defaultdict(list)
+    def _index_endings(self, length: int) -> dict[tuple[str, ...], list[Path]]:
+        """The images, by the last parts of their paths."""
+        index = defaultdict(list)
         for path in self.images:
-            by_name[path.name].append(path)
-        return by_name
+            index[path.parts[-length:]].append(path)
+        return index
+
+    def _index_folders(self, ending: tuple[str, ...]) -> dict[Path, list[Path]]:
+        """The images whose paths end so, by each folder above them."""
+        index = defaultdict(list)
+        for path in self._ending_with(len(ending))[ending]:
+            for folder in path.parents:
+                index[folder].append(path)
+        return index

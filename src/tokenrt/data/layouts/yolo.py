@@ -1,18 +1,21 @@
 """YOLO segmentation: `data.yaml`, and a text file of polygons for each image."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 
-from tokenrt.data.class_files import ClassList
+from tokenrt.data.class_files import listed_in, read_settings
+from tokenrt.data.classes import ClassList
 from tokenrt.data.labels import read_text
 from tokenrt.data.layouts.shapes import blank_mask, fill
-from tokenrt.data.layouts.tree import WHOLE, Example, Labelled, Tree, evenly, split_named
+from tokenrt.data.layouts.tree import WHOLE, Example, Labelled, Tree, labelled_only_in, split_named
 from tokenrt.errors import TokenrtError
 
 
@@ -25,33 +28,27 @@ def read(tree: Tree) -> Labelled | None:
         problem = f"{tree.folder} has YOLO's labels, but no data.yaml to name their classes."
         images = [Example(path, None, tree.split_of(path)) for path in tree.images]
         return Labelled("YOLO", [], images, problem=problem)
-    settings, classes = _settings(file), ClassList(["background"])
-    names = settings["names"]
-    numbered = names.items() if isinstance(names, dict) else enumerate(names)
-    indices = {str(number): classes.index(name) for number, name in numbered}
+    settings, classes = read_settings(file), ClassList(["background"])
+    indices = {str(each.number): classes.index(each.name) for each in listed_in(settings, file)}
     listed = list(_listed(tree, file, settings)) if file in own else []
-    examples, first_lines = [], []
+    examples, label_files = [], defaultdict(list)
     for path, split in listed or ((path, tree.split_of(path)) for path in tree.images):
         before, _, after = str(path.absolute()).rpartition("/images/")
         labels = Path(before, "labels", after).with_suffix(".txt")
         examples.append(Example(path, partial(_draw, labels, path, indices), split))
-        first_lines.append(labels)
-    rows = [row for labels in evenly(first_lines, 200) for row in _rows(labels)]
-    has_polygons = any(len(row) > 5 for row in rows)
-    problem = "" if has_polygons else f"The labels of {file} hold no polygons; boxes give no mask."
-    return Labelled("YOLO", classes.names, examples, problem=problem)
-
-
-def _settings(file: Path) -> dict[str, Any]:
-    import yaml
-
-    try:
-        settings = yaml.load(read_text(file), yaml.BaseLoader)  # a class `no` stays a word
-    except yaml.YAMLError as error:
-        raise TokenrtError(f"{file} is not YAML: {error}") from error
-    if not (isinstance(settings, dict) and isinstance(settings.get("names"), dict | list)):
-        raise TokenrtError(f"{file} has no `names` for its classes.")
-    return settings
+        label_files[split].append(labels)
+    # The first files that hold anything show whether a split has labels, and of what kind.
+    rows = {
+        split: [row for each in islice(filter(None, map(_rows, files)), 200) for row in each]
+        for split, files in label_files.items()
+    }
+    labelled = {split for split in rows if any(len(row) > 5 for row in rows[split])}
+    problem = ""
+    if "kpt_shape" in settings:
+        problem = f"The labels of {file} are keypoints, which give no mask."
+    elif any(rows.values()) and not labelled:
+        problem = f"The labels of {file} hold no polygons; boxes give no mask."
+    return Labelled("YOLO", classes.names, labelled_only_in(labelled, examples), problem=problem)
 
 
 def _listed(tree: Tree, file: Path, settings: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
