@@ -27,7 +27,6 @@ from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.request import resolve
 from tokenrt.pipeline.stages.export import plain_export
-from tokenrt.preprocess import DEFAULT_RESIZE
 from tokenrt.report.examples import open_examples
 from tokenrt.tables import Table
 
@@ -36,7 +35,7 @@ def compare(name: str, calib: Path, data: Path, most: int | None = None) -> Tabl
     network, plain = default_network(name), WORK / f"{name}.onnx"
     task, size = network.spec.task, network.size
     write_whole(plain, plain_export(network).SerializeToString())
-    sample = sample_images(calib, DEFAULT_RESIZE[task], size)
+    sample = sample_images(calib, network.spec.fit, size)
     request = resolve(BuildOptions(name, "int8", plugins="off"), WORK / f"{name}-compared")
     stored = request.source.stored_ranges()
     if not stored or stored.images != sample.fingerprints:

@@ -1,123 +1,186 @@
-"""Finds the cheapest FP16 fallback that keeps a task's score within a budget."""
+"""Finds the cheapest FP16 fallback that is shown to keep a task's score within a budget."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
-from tokenrt.backends.cpu import CpuBackend
-from tokenrt.bundle import Precision
+from tokenrt.calib.answers import Answerer
 from tokenrt.calib.cost import Costs
 from tokenrt.calib.layers import open_with_layers
-from tokenrt.calib.lower import lower
 from tokenrt.calib.policy import by_harm, fewest, int8_share, with_fp16_fallback
 from tokenrt.calib.record import Calibration
+from tokenrt.calib.tolerance import Tolerances
 from tokenrt.console import progress, say
 from tokenrt.data import metrics
+from tokenrt.data.confusion import Pairs, confusion_of, why_wrong
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.images import fingerprint
-from tokenrt.data.labels import first_indices
 from tokenrt.errors import TokenrtError
 from tokenrt.parallel import in_parallel
-from tokenrt.preprocess import Resize, Size, Task, preprocess
+from tokenrt.preprocess import Fit, Size, preprocess
+from tokenrt.result import ResultMaker
 
 FEWEST_IMAGES = 12
-MOST_PIXELS = 55_000_000  # in each of the three parts: 1,096 images of 224x224
+MOST_PIXELS = 55_000_000  # in a part that is searched on: 1,096 images of 224x224
+MOST_PARTS = 10  # all the images that are used, as so many of those parts
+
+Drop = tuple[float, float, float]  # with its 95% interval
 
 
-def search(
-    rewritten: bytes,
-    ranked: Calibration,
-    data: Dataset,
-    task: Task,
-    resize: Resize,
-    size: Size,
-    budget: float,
-) -> Calibration:
-    """Searches on a third of `data`, and confirms on the rest.
+class Scorer:
+    """Scores choices on three parts of the labelled images that calibration did not use."""
 
-    If the second third refutes the choice, the search goes on with it, and the last third alone
+    def __init__(
+        self,
+        rewritten: bytes,
+        results: ResultMaker,
+        data: Dataset,
+        fit: Fit,
+        size: Size,
+        used: Collection[str],
+    ) -> None:
+        self.rewritten, self._results, self._fit, self._size = rewritten, results, fit, size
+        self.is_classifier = not callable(data.examples[0].truth)
+        self.parts, self.fingerprints = _parts(data, size, used)
+        self._counts: dict[tuple[object, int], np.ndarray] = {}
+        self._confusion: Pairs = Counter()  # FP32's
+
+    def images_in(self, parts: range) -> int:
+        return sum(len(self.parts[part]) for part in parts)
+
+    def drop(self, calibration: Calibration, parts: range) -> Drop:
+        fp32 = np.concatenate([self._scored(None, part) for part in parts])
+        if cause := why_wrong(self._confusion, self._results.labels):
+            raise TokenrtError(f"MAX_DROP cannot be judged, since FP32 itself is wrong: {cause}.")
+        int8 = np.concatenate([self._scored(calibration, part) for part in parts])
+        return metrics.paired_drop(fp32, int8, self.is_classifier)
+
+    def least_spread(self, parts: range) -> float:
+        """How far the interval reaches above the drop even if no answer changes."""
+        no_change = np.ones((self.images_in(parts), 3, 1))
+        return round(metrics.paired_drop(no_change, no_change, self.is_classifier)[2], 6)
+
+    def expected_spread(self, spread: float, seen: range, unseen: range) -> float:
+        """The spread that the unseen parts will give, from that of the seen ones."""
+        if spread <= self.least_spread(seen) + 1e-6:
+            return self.least_spread(unseen)
+        return float(spread * np.sqrt(self.images_in(seen) / self.images_in(unseen)))
+
+    def _scored(self, calibration: Calibration | None, part: int) -> np.ndarray:
+        """Each image's counts. None is FP32."""
+        key, data = (calibration and tuple(calibration.choices.items()), part), self.parts[part]
+        if key in self._counts:
+            return self._counts[key]
+        answerer = Answerer.at(
+            self.rewritten,
+            self._results,
+            "int8" if calibration else "fp32",
+            calibration or Calibration(),
+        )
+
+        def score(index: int) -> tuple[np.ndarray, Pairs]:
+            image, truth = data.read(index)
+            answer = answerer(preprocess(image, self._fit, self._size))
+            pairs: Pairs = Counter() if calibration else confusion_of(answer, truth)
+            return metrics.count(answer, truth, len(data.classes)), pairs
+
+        counts = []
+        for own, pairs in progress(in_parallel(score, range(len(data))), "scoring", len(data)):
+            counts.append(own)
+            self._confusion.update(pairs)
+        self._counts[key] = np.stack(counts)
+        return self._counts[key]
+
+
+def search(scorer: Scorer, ranked: Calibration, probe: Tolerances, budget: float) -> Calibration:
+    """Searches on the first part of the images, and confirms on the other two.
+
+    If the second part refutes the choice, the search goes on with it, and the last part alone
     confirms. So the verdict never rests on images that the search has seen.
     """
-    opened, layers = open_with_layers(rewritten)
+    opened, layers = open_with_layers(scorer.rewritten)
     order = by_harm(ranked, Costs(opened, layers))
     int8 = {name: replace(ranked.choices[name], precision="int8") for name in order}
-    ranked = ranked.choosing(ranked.choices | int8)  # stored choices already have a fallback
-    parts = _parts(data, size, ranked.images)
-    scored: dict[tuple[int | None, int], np.ndarray] = {}
+    choices = ranked.choices | int8  # stored choices already have a fallback
+    _check_enough(scorer, range(1, 3), budget)
 
-    def counts(count: int | None, part: int) -> np.ndarray:
-        """With this many layers in FP16; None is FP32."""
-        if (count, part) not in scored:
-            precision: Precision = "fp32" if count is None else "int8"
-            choice = ranked.choosing(with_fp16_fallback(ranked.choices, order[:count]))
-            backend = CpuBackend(lower(rewritten, precision, choice).model, exact_fp16=True)
-            scored[count, part] = _counts(backend, parts[part], task, resize, size)
-        return scored[count, part]
+    def falling_back(count: int) -> Calibration:
+        return ranked.choosing(with_fp16_fallback(choices, order[:count]))
 
-    def drop(count: int, on: range) -> tuple[float, float, float]:
-        fp32, int8 = (np.concatenate([counts(each, part) for part in on]) for each in (None, count))
-        return metrics.paired_drop(fp32, int8, task == "classification")
+    def holds(count: int, seen: range, unseen: range) -> bool:
+        found, _, high = scorer.drop(calibration := falling_back(count), seen)
+        say(f"  {int8_share(calibration.choices, layers):.0%} in INT8: a drop of {found:.2f}")
+        # A search favours lucky results, so there is a margin even where the interval is narrow.
+        margin = max(scorer.expected_spread(high - found, seen, unseen), budget / 3)
+        return max(found, 0) + margin <= budget and probe.can_tell(calibration)
 
-    def holds(count: int, on: range) -> bool:
-        found = drop(count, on)[0]
-        share = int8_share(with_fp16_fallback(ranked.choices, order[:count]), layers)
-        say(f"  {share:.0%} in INT8: a drop of {found:.2f}")
-        return found <= budget * 2 / 3  # a margin, since the search favours lucky results
+    seen, unseen = range(1), range(1, 3)
+    count = fewest(len(order), lambda count: holds(count, seen, unseen))
+    if count < len(order) and not holds(count, range(1, 2), unseen):
+        seen, unseen = range(2), range(2, 3)
+        count = fewest(len(order), lambda count: holds(count, seen, unseen), count + 1)
+    if count == len(order):
+        raise TokenrtError(
+            f"MAX_DROP={budget} cannot be met in INT8: on {scorer.images_in(seen)} images, no "
+            "choice of layers is safely within it. Raise it, give more DATA, or use fp16."
+        )
+    searched = [name for part in seen for name in scorer.fingerprints[part]]
+    chosen = replace(falling_back(count), custom=True, searched=searched)
+    return confirm(scorer, chosen, budget, unseen)
 
-    count, unseen = fewest(len(order), lambda count: holds(count, range(1))), range(1, 3)
-    if drop(count, range(1, 2))[0] > budget:
-        least = min(count + 1, len(order))
-        count, unseen = fewest(len(order), lambda n: holds(n, range(2)), least), range(2, 3)
-    found, low, high = drop(count, unseen)
-    images = sum(len(parts[part]) for part in unseen)
+
+def confirm(
+    scorer: Scorer, calibration: Calibration, budget: float, parts: range = range(3)
+) -> Calibration:
+    """With its verdict, if the drop's whole interval is within the budget."""
+    _check_enough(scorer, parts, budget)
+    found, low, high = scorer.drop(calibration, parts)
     result = (
         f"{found:.2f} points (95% interval {low:.2f} to {high:.2f}) "
-        f"on {images} images that the search did not use"
+        f"on {scorer.images_in(parts)} images that the search did not use"
     )
-    if found > budget or count == len(order):
-        advice = (
-            "Raise it, or use PRECISION=fp16."
-            if count == len(order) or low > budget
-            else "More DATA would steady the search."
-        )
-        state = "with no layer left in INT8, " if count == len(order) else ""
+    if high <= budget + 1e-9:
+        return replace(calibration, verdict=f"INT8 drops {result}, within MAX_DROP={budget}.")
+    choices = "the edited choices" if calibration.edited else "the choices"
+    if found > budget:
         raise TokenrtError(
-            f"MAX_DROP={budget} cannot be met in INT8: {state}the drop is {result}. {advice}"
+            f"MAX_DROP={budget} cannot be met in INT8: with {choices}, the drop is {result}. "
+            "Raise it, give more DATA, or use PRECISION=fp16."
         )
-    verdict = f"INT8 drops {result}, within MAX_DROP={budget}."
-    if high > budget:
-        verdict += " They are too few to rule out a larger drop."
-    return replace(
-        ranked,
-        choices=with_fp16_fallback(ranked.choices, order[:count]),
-        custom=True,
-        verdict=verdict,
+    raise TokenrtError(
+        f"There are too few images to confirm MAX_DROP={budget}: with {choices}, the drop is "
+        f"{result}. Give more DATA, or raise it."
     )
 
 
-def _parts(data: Dataset, size: Size, calibrated: Collection[str]) -> list[Dataset]:
-    most, seen = 3 * max(FEWEST_IMAGES, MOST_PIXELS // (size[0] * size[1])), set(calibrated)
-    picks = np.random.default_rng(0).permutation(len(data))[: most + len(seen)]
-    fresh = [at for at in progress(picks, "reading") if fingerprint(data.read(at)[0]) not in seen]
+def _check_enough(scorer: Scorer, parts: range, budget: float) -> None:
+    """Before the long part."""
+    images = scorer.images_in(parts)
+    if (least := scorer.least_spread(parts)) > budget:
+        raise TokenrtError(
+            f"There are too few images to confirm MAX_DROP={budget}: even if no answer changed, "
+            f"{images} could not rule out a drop of {least:.2f}. Give more DATA, or raise it."
+        )
+
+
+def _parts(
+    data: Dataset, size: Size, used: Collection[str]
+) -> tuple[list[Dataset], list[list[str]]]:
+    """Thirds, with their images' fingerprints. Only the last grows with a large data set."""
+    most, used = max(FEWEST_IMAGES, MOST_PIXELS // (size[0] * size[1])), set(used)
+    fresh: dict[int, str] = {}
+    for at in progress(np.random.default_rng(0).permutation(len(data)).tolist(), "reading"):
+        if (name := fingerprint(data.read(at)[0])) not in used:
+            fresh[at] = name
+        if len(fresh) == MOST_PARTS * most:
+            break
     if len(fresh) < FEWEST_IMAGES:
         raise TokenrtError(
             f"MAX_DROP needs at least {FEWEST_IMAGES} labelled images that calibration did not "
             f"use, and {data.folder} has {len(fresh)}."
         )
-    return [data.subset(fresh[part:most:3]) for part in range(3)]
-
-
-def _counts(
-    backend: CpuBackend, data: Dataset, task: Task, resize: Resize, size: Size
-) -> np.ndarray:
-    name = "logits" if task == "classification" else "mask"
-    firsts = np.array([*first_indices(data.classes), metrics.NO_CLASS])
-
-    def count(index: int) -> np.ndarray:
-        image, truth = data.read(index)
-        output = backend.run(preprocess(image, resize, size)[None], [name])[name][0]
-        answer = firsts[output if name == "mask" else metrics.class_of(output)]
-        return metrics.count(np.asarray(answer), truth, len(data.classes))
-
-    return np.stack(list(progress(in_parallel(count, range(len(data))), "scoring", len(data))))
+    picks, third = list(fresh), min(most, len(fresh) // 3)
+    parts = [picks[:third], picks[third : 2 * third], picks[2 * third :]]
+    return [data.subset(part) for part in parts], [[fresh[at] for at in part] for part in parts]

@@ -12,7 +12,7 @@ from tokenrt.data.images import fingerprint, list_files, read_image
 from tokenrt.data.videos import spread_frames
 from tokenrt.errors import TokenrtError
 from tokenrt.files import digest, file_digest
-from tokenrt.preprocess import Resize, Size, preprocess
+from tokenrt.preprocess import Fit, Size, preprocess
 
 FEWEST = 8
 MOST, MOST_PIXELS = 256, 16_000_000
@@ -42,7 +42,7 @@ def content_key(path: Path) -> str:
         return "unreadable"
 
 
-def sample_images(source: Path | Sequence[Path], resize: Resize, size: Size) -> Sample:
+def sample_images(source: Path | Sequence[Path], fit: Fit, size: Size) -> Sample:
     count = int(np.clip(MOST_PIXELS // (size[0] * size[1]), FEWEST, MOST))
     unreadable: list[Path] = []
     if isinstance(source, Path) and source.is_file():
@@ -52,7 +52,7 @@ def sample_images(source: Path | Sequence[Path], resize: Resize, size: Size) -> 
     images = {}
     for frame in frames:
         if frame.min() < frame.max():  # a blank frame says nothing about ranges
-            images[fingerprint(frame)] = preprocess(frame, resize, size)
+            images[fingerprint(frame)] = preprocess(frame, fit, size)
         if len(images) == count:
             break
     names = ", ".join(map(str, unreadable[:5]))

@@ -1,20 +1,23 @@
 """Chooses each layer's precision, range method and smoothing from agreement with FP32."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tokenrt.backends.cpu import CpuBackend
+from tokenrt.calib.answers import describe_agreement
 from tokenrt.calib.cost import Costs
 from tokenrt.calib.layers import GraphLayer, open_with_layers
 from tokenrt.calib.lower import quantised_only
 from tokenrt.calib.measure import measure_ranges
 from tokenrt.calib.overflow import overflowing_nodes
 from tokenrt.calib.record import METHODS, SMOOTHINGS, Calibration, Choice, Choices, Ranges
+from tokenrt.calib.tolerance import Tolerances
 from tokenrt.console import progress, say
 from tokenrt.probe import logit_noise, logits_of
+from tokenrt.result import ResultMaker
 
 QUIET_NOISE = 0.02  # in the logits: no layer falls back to FP16 to get below it
 RUINOUS_NOISE = 0.12  # and any does, to get below this
@@ -22,6 +25,7 @@ RUINOUS_NOISE = 0.12  # and any does, to get below this
 SMALL_ALLOWANCE, LARGE_ALLOWANCE = 0.05, 0.15
 BEARABLE_IN_MASKS, BEARABLE_IN_LABELS = 0.08, 0.05  # which in a mask only moves edges
 REFINED_LAYERS = 6
+WORTH_WIDENING = 0.7  # the share of the probe's error that wider ranges may leave
 TRIAL_MULTIPLY_ADDS = 4e10  # spent on images for each of the many trials
 
 
@@ -41,7 +45,24 @@ class Trials:
         return logit_noise(self.logits(choices), self.reference)
 
 
-def rough_calibration(rewritten: bytes, images: np.ndarray) -> Calibration:
+def sound_calibration(rewritten: bytes, images: np.ndarray, probe: Tolerances) -> Calibration:
+    """A rough one, whose ranges also cover the probe's images if clipping those would blind it.
+
+    That happens when the images are narrow, such as all taken at night.
+    """
+    calibration = rough_calibration(rewritten, images, probe.images)
+    if (tolerance := probe.of_int8(calibration)) <= probe.widest:
+        return calibration
+    wider = rough_calibration(rewritten, np.concatenate([images, probe.images]), probe.images)
+    if probe.of_int8(wider) > WORTH_WIDENING * tolerance:
+        return calibration
+    say("  These images' ranges would clip other frames, so the probe's images widen them.")
+    return wider
+
+
+def rough_calibration(
+    rewritten: bytes, images: np.ndarray, probe_images: Sequence[np.ndarray] | np.ndarray = ()
+) -> Calibration:
     """Ranges, with choices made from each layer's own error alone."""
     opened, layers = open_with_layers(rewritten)
     ranges = measure_ranges(rewritten, images)
@@ -53,15 +74,16 @@ def rough_calibration(rewritten: bytes, images: np.ndarray) -> Calibration:
             choices[name] = candidates(layer, ranges[name])[0]
             if name not in worthwhile:
                 choices[name] = replace(choices[name], precision="fp16")
-    return Calibration(
-        choices=choices, ranges=ranges, keep_fp32=overflowing_nodes(opened, images[:64])
-    )
+    keep_fp32 = overflowing_nodes(opened, [*images[:64], *probe_images])
+    return Calibration(choices=choices, ranges=ranges, keep_fp32=keep_fp32)
 
 
-def calibrate(rewritten: bytes, images: np.ndarray) -> Calibration:
+def calibrate(
+    rewritten: bytes, images: np.ndarray, results: ResultMaker, probe: Tolerances
+) -> Calibration:
     """The default: as much INT8 as agreement with FP32 allows."""
     opened, layers = open_with_layers(rewritten)
-    calibration, costs = rank_layers(rewritten, images), Costs(opened, layers)
+    calibration, costs = rank_layers(rewritten, images, probe), Costs(opened, layers)
     order = by_harm(calibration, costs)
     trials = Trials(rewritten, calibration, images[: 2 * _trial_count(layers)])
 
@@ -82,19 +104,29 @@ def calibrate(rewritten: bytes, images: np.ndarray) -> Calibration:
             break
     else:
         count = fewest(len(order), lambda count: noise_with(count) <= RUINOUS_NOISE)
-    choices = with_fp16_fallback(calibration.choices, order[:count])
-    logits = trials.logits(choices)
-    agreement = np.mean(logits.argmax(1) == trials.reference.argmax(1))
-    verdict = (
-        f"INT8 agrees with FP32 on {agreement:.1%} of {len(logits)} calibration images, "
-        f"with {logit_noise(logits, trials.reference):.1%} noise in the logits."
-    )
-    return replace(calibration, choices=choices, verdict=verdict)
+    calibration = calibration.choosing(with_fp16_fallback(calibration.choices, order[:count]))
+    calibration = until_probe_can_tell(rewritten, calibration, probe)
+    return replace(calibration, verdict=describe_agreement(rewritten, results, calibration, images))
 
 
-def rank_layers(rewritten: bytes, images: np.ndarray) -> Calibration:
+def until_probe_can_tell(
+    rewritten: bytes, calibration: Calibration, probe: Tolerances
+) -> Calibration:
+    """With as many more layers in FP16 as it takes. Unchanged if only all of them would do."""
+    order = by_harm(calibration, Costs(*open_with_layers(rewritten)))
+    order = [name for name in order if calibration.choices[name].precision == "int8"]
+
+    def falling_back(count: int) -> Calibration:
+        return calibration.choosing(with_fp16_fallback(calibration.choices, order[:count]))
+
+    count = fewest(len(order), lambda count: probe.can_tell(falling_back(count)))
+    return falling_back(count) if count < len(order) else calibration
+
+
+def rank_layers(rewritten: bytes, images: np.ndarray, probe: Tolerances) -> Calibration:
     """Measure what each layer alone does to the logits, and try more settings for the worst."""
-    calibration, layers = rough_calibration(rewritten, images), open_with_layers(rewritten)[1]
+    calibration = sound_calibration(rewritten, images, probe)
+    layers = open_with_layers(rewritten)[1]
     trials = Trials(rewritten, calibration, images[: _trial_count(layers)])
     choices = dict(calibration.choices)
     int8 = [name for name, choice in choices.items() if choice.precision == "int8"]

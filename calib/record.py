@@ -9,9 +9,12 @@ import msgspec
 from tokenrt.bundle import Precision
 from tokenrt.data.labels import read_text
 from tokenrt.errors import TokenrtError
+from tokenrt.files import digest
 
 FORMAT = 1
 STORED_NAMES = {"keep_fp32": "wide"}  # a field, and its key in the file
+# Files of earlier releases have no `edited`, and say so by this verdict. It is stored data.
+EDITED_BEFORE_0_5 = "The choices were edited; `make report` measures them."
 
 Method = Literal["max", "percentile", "mse"]
 Smoothing = Literal["none", "0.5", "0.8"]  # SmoothQuant's alpha
@@ -51,20 +54,29 @@ class Calibration:
     weights: str = ""  # the hash of those that it was measured on
     inputs: str = ""  # the hash of its images and options
     custom: bool = False  # searched for or edited, and so never dropped without a copy
+    edited: bool = False  # by hand, so the choices outlive measuring the same images again
+    policy: str = ""  # the hash of the choices that POLICY gave it
     verdict: str = ""
     choices: Choices = field(default_factory=dict)
     sensitivity: dict[str, float] = field(default_factory=dict)
     keep_fp32: list[str] = field(default_factory=list)  # nodes that overflow FP16
     images: list[str] = field(default_factory=list)
+    searched: list[str] = field(default_factory=list)  # the images that a search chose on
     ranges: dict[str, Ranges] = field(default_factory=dict)
 
     def choosing(self, choices: Choices) -> "Calibration":
         return replace(self, choices=choices)
 
+    @property
+    def choices_digest(self) -> str:
+        return digest(msgspec.json.encode(self.choices, order="sorted"))
+
     def encode(self) -> bytes:
         """A line for each layer, so that the choices are easy to edit."""
         sections = []
         for name, value in vars(self).items():
+            if name in ("edited", "policy", "searched") and not value:
+                continue
             text = msgspec.json.encode(value)
             if isinstance(value, dict) and value:
                 lines = (msgspec.json.encode({key: each})[1:-1] for key, each in value.items())
@@ -84,11 +96,14 @@ def to_calibration(content: Any, path: Path) -> Calibration:
     try:
         if msgspec.convert(content, dict[str, Any]).get("format") != FORMAT:
             raise TokenrtError(f"{path} is not a precision file of this tokenrt. Is it newer?")
-        renamed = {name: content[key] for name, key in STORED_NAMES.items() if key in content}
-        calibration = msgspec.convert(content | renamed, Calibration)
+        calibration = msgspec.convert(content, Calibration)
+        keep_fp32 = [*msgspec.convert(content.get("wide", []), list[str]), *calibration.keep_fp32]
     except msgspec.MsgspecError as error:
         raise TokenrtError(f"Cannot read the ranges in {path}: {error}.") from error
+    if unknown := set(content) - {*vars(calibration), *STORED_NAMES.values()}:
+        raise TokenrtError(f"{path} has the unknown key {unknown.pop()!r}.")
     for name, choice in content.get("choices", {}).items():
         if unknown := set(choice) - {"precision", "method", "smoothing"}:
             raise TokenrtError(f"{path} gives {name} the unknown setting {unknown.pop()!r}.")
-    return calibration
+    edited = calibration.edited or calibration.verdict == EDITED_BEFORE_0_5
+    return replace(calibration, keep_fp32=list(dict.fromkeys(keep_fp32)), edited=edited)

@@ -10,6 +10,7 @@ from filelock import BaseFileLock, FileLock
 from tokenrt.backends import uses_cpu
 from tokenrt.bundle import GRAPH, MANIFEST, PRECISION, Bundle, encode_manifest, open_bundle
 from tokenrt.console import say
+from tokenrt.data.classes import without_void
 from tokenrt.errors import TokenrtError, check_input_limits
 from tokenrt.files import digest
 from tokenrt.gpu import find_gpu, gpu_present
@@ -20,8 +21,9 @@ from tokenrt.pipeline.calibrations import (
     new_calibration,
     previous_calibration,
     ready_calibration,
+    within_budget,
 )
-from tokenrt.pipeline.request import Request, resize_for, resolve
+from tokenrt.pipeline.request import Request, resolve
 from tokenrt.pipeline.stages import flow
 from tokenrt.pipeline.stages.graphs import Graph
 from tokenrt.pipeline.stages.publish import check_destination, publish
@@ -55,20 +57,24 @@ def make_bundle(request: Request) -> Bundle:
     with holding(folder):
         check_destination(folder, _inputs_of(request))
         old, previous = _whole_bundle(folder), previous_calibration(folder)
+        if old:
+            _check_same_origin(request, old)
         graph = flow.rewritten(request)
         measuring = flow.calibrated(request, graph)
         calibration = ready_calibration(request, measuring, previous)
         if calibration is None:
             _check_fits(request, graph.result)  # before the long part
             calibration = new_calibration(request, measuring, previous)
+        calibration = within_budget(request, graph, calibration)
         assembled = flow.assembled(request, graph, calibration, sms)
-        inputs = {"stages": assembled.key}
-        if old and old.manifest.inputs == inputs:
+        inputs = {"stages": assembled.key, "origin": request.origin}
+        if old and old.manifest.inputs.get("stages") == assembled.key:
             return old
         _check_fits(request, graph.result)
         manifest, files = assembled.result
         files[MANIFEST] = encode_manifest(replace(manifest, inputs=inputs))
-        if previous and previous.custom and (previous != calibration or PRECISION not in files):
+        is_kept = previous and replace(previous, verdict=calibration.verdict) == calibration
+        if previous and previous.custom and not (is_kept and PRECISION in files):
             content = (folder / PRECISION).read_bytes()
             copy = f"precision.{digest(content)[:8]}.json"
             files[copy] = content
@@ -84,17 +90,17 @@ def existing_or_new(request: Request) -> Bundle:
     if not (request.folder / MANIFEST).exists():
         return make_bundle(request)
     bundle, options, source = open_bundle(request.folder), request.options, request.source
-    manifest = bundle.manifest
+    manifest, scaling = bundle.manifest, source.normalisation
+    names = without_void(source.labels or ())
     differences = {
         "weights": manifest.weights.digest != source.weights.digest,
         "SIZE": options.size and manifest.size != source.size,
         "BATCH": options.batch and manifest.batch != options.batch,
         "PLUGINS": options.plugins and manifest.plugins != options.plugins,
-        "RESIZE": options.resize and manifest.fit != options.resize,
-        "LABELS": source.labels
-        and manifest.labels not in (source.labels, [*source.labels, "none"]),
-        "MEAN or STD": (options.mean or options.std)
-        and (manifest.mean, manifest.std) != (source.mean, source.std),
+        "RESIZE or CROP": (options.resize or options.crop or source.stated.resizing)
+        and manifest.fit != request.framing.fit(manifest.task),
+        "LABELS": source.labels and without_void(manifest.labels) not in (names, [*names, "none"]),
+        "MEAN or STD": (manifest.mean, manifest.std) != (scaling.mean, scaling.std),
         "CALIB or POLICY": request.precision == "int8"
         and has_other_calibration(bundle, options.calib, options.policy),
     }
@@ -109,7 +115,20 @@ def existing_or_new(request: Request) -> Bundle:
 def for_the_cpu_alone(request: Request) -> Bundle:
     """With no kernels, and so in the work folder, where nobody takes it for one to ship."""
     options = replace(request.options, plugins="off")
-    return make_bundle(replace(request, options=options, folder=request.work / request.folder.name))
+    folder = request.work / request.folder.name
+    return make_bundle(replace(request, options=options, folder=folder, is_folder_chosen=True))
+
+
+def _check_same_origin(request: Request, old: Bundle) -> None:
+    """Exporters call every file model.onnx. Only the same file, changed, replaces its bundle."""
+    manifest, weights = old.manifest, request.source.weights
+    if request.is_folder_chosen or manifest.weights.digest == weights.digest:
+        return
+    if manifest.inputs.get("origin", request.origin) != request.origin:
+        raise TokenrtError(
+            f"{old.folder} was made from another {manifest.weights.name}, and would be replaced. "
+            "Give OUT: a new folder to keep both, or that one to replace it."
+        )
 
 
 def _inputs_of(request: Request) -> list[Path]:
@@ -121,7 +140,7 @@ def _inputs_of(request: Request) -> list[Path]:
 def _check_fits(request: Request, graph: Graph) -> None:
     """An ONNX file's task and size are known only once it has been read."""
     check_input_limits(graph.size, request.batch)
-    resize_for(graph.task, request.options.resize)
+    request.framing.fit(graph.task)
     if graph.fixed_batch and request.batch > 1:
         raise TokenrtError(
             f"{request.source.path} takes one image. For BATCH, export a dynamic axis."

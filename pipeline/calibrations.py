@@ -8,9 +8,11 @@ from tokenrt.calib.images import sample_images
 from tokenrt.calib.record import Calibration, read_calibration
 from tokenrt.errors import TokenrtError
 from tokenrt.pipeline.request import Request
+from tokenrt.pipeline.stages import flow
+from tokenrt.pipeline.stages.graphs import Graph
 from tokenrt.pipeline.stages.runner import Stage
 
-EDITED = "The choices were edited; `make report` measures them."
+EDITED = "The choices were edited by hand. A report measures them."
 
 
 def previous_calibration(folder: Path) -> Calibration | None:
@@ -22,7 +24,11 @@ def previous_calibration(folder: Path) -> Calibration | None:
         is_edited = open_bundle(folder).has_unbuilt_edit
     except TokenrtError:
         return replace(previous, custom=True)
-    return replace(previous, custom=True, verdict=EDITED) if is_edited else previous
+    return _as_edited(previous) if is_edited else previous
+
+
+def _as_edited(calibration: Calibration) -> Calibration:
+    return replace(calibration, custom=True, edited=True, verdict=EDITED)
 
 
 def ready_calibration(
@@ -32,7 +38,8 @@ def ready_calibration(
     source, options = request.source, request.options
     if request.precision == "fp32":
         return Calibration()
-    if options.calib or request.data or (source.weights.origin == "random" and not options.policy):
+    is_searched = request.data and not options.policy
+    if options.calib or is_searched or (source.weights.origin == "random" and not options.policy):
         return previous if previous and previous.inputs == measuring.key else None
     if options.policy and request.precision == "int8":
         policy = read_calibration(options.policy)
@@ -41,7 +48,7 @@ def ready_calibration(
                 f"The ranges in {options.policy} are of other weights. Add CALIB to measure new "
                 "ones and keep its choices."
             )
-        return replace(policy, custom=True)
+        return replace(policy, custom=True, policy=policy.choices_digest)
     if previous and previous.custom and previous.weights == source.weights.digest:
         return previous
     if stored := source.stored_ranges():
@@ -58,26 +65,42 @@ def ready_calibration(
 def new_calibration(
     request: Request, measuring: Stage[Calibration], previous: Calibration | None
 ) -> Calibration:
-    """Edited choices are kept if only tokenrt has changed, as in an upgrade."""
+    """Edited choices outlive measuring the same weights and images again, as in an upgrade."""
     new = replace(measuring.result, weights=request.source.weights.digest, inputs=measuring.key)
-    if previous and previous.verdict == EDITED and previous.inputs.startswith(measuring.inputs_key):
-        choices, keep_fp32 = new.choices | previous.choices, {*new.keep_fp32, *previous.keep_fp32}
-        return replace(
-            new, choices=choices, keep_fp32=sorted(keep_fp32), custom=True, verdict=EDITED
-        )
-    return new
+    if not (previous and previous.edited):
+        return new
+    if (previous.weights, previous.images, previous.policy) != (
+        new.weights,
+        new.images,
+        new.policy,
+    ):
+        return new
+    return replace(
+        _as_edited(new),
+        choices=new.choices | previous.choices,
+        keep_fp32=sorted({*new.keep_fp32, *previous.keep_fp32}),
+        searched=list(dict.fromkeys([*previous.searched, *new.searched])),
+    )
+
+
+def within_budget(request: Request, graph: Stage[Graph], calibration: Calibration) -> Calibration:
+    """A search confirms its own choices. Those that the user gave are confirmed here."""
+    if not (request.data and (calibration.edited or request.options.policy)):
+        return calibration
+    verdict = flow.confirmed(request, graph, replace(calibration, verdict="")).result.verdict
+    return replace(calibration, verdict=verdict)
 
 
 def has_other_calibration(bundle: Bundle, calib: Path | None, policy: Path | None) -> bool:
     """Whether the bundle was made from other images or choices than these."""
-    manifest = bundle.manifest
-    if calib:
-        sample = sample_images(calib, manifest.fit, manifest.size)
-        if sample.fingerprints != manifest.calibration_images:
-            return True
+    if not (calib or policy):
+        return False
+    manifest, built = bundle.manifest, read_calibration(bundle.folder / PRECISION)
+    if calib and sample_images(calib, manifest.fit, manifest.size).fingerprints != built.images:
+        return True
     if not policy:
         return False
-    asked, built = read_calibration(policy), read_calibration(bundle.folder / PRECISION)
+    asked = read_calibration(policy)
     if calib:  # then a build keeps edits that were made on top of the policy
-        return asked.choices != built.choices and built.verdict != EDITED
+        return asked.choices != built.choices and asked.choices_digest != built.policy
     return (asked.choices, asked.ranges) != (built.choices, built.ranges)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from tokenrt.errors import TokenrtError, check_input_limits
-from tokenrt.preprocess import DEFAULT_RESIZE, Resize, Size, Task
+from tokenrt.preprocess import DEFAULT_RESIZE, USUAL_FITS, Fit, Size, Task
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class ModelSpec:
         return "segmentation" if self.family == "vt_fpn" else "classification"
 
     @property
-    def resize(self) -> Resize:
-        return DEFAULT_RESIZE[self.task]
+    def fit(self) -> Fit:
+        return USUAL_FITS[DEFAULT_RESIZE[self.task]]
 
     @property
     def stride(self) -> int:

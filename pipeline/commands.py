@@ -62,14 +62,14 @@ def calibrate(
 ) -> None:
     """Run the stages up to calibration, and print the path of a file for --policy."""
     from tokenrt.files import digest
-    from tokenrt.pipeline.calibrations import new_calibration, ready_calibration
+    from tokenrt.pipeline.calibrations import new_calibration, ready_calibration, within_budget
     from tokenrt.pipeline.request import resolve
     from tokenrt.pipeline.stages import flow
 
     request = resolve(replace(options, precision="int8"), out, data, max_drop)
     measuring = flow.calibrated(request, graph := flow.rewritten(request))
     ready = ready_calibration(request, measuring, None)
-    calibration = ready or new_calibration(request, measuring, None)
+    calibration = within_budget(request, graph, ready or new_calibration(request, measuring, None))
     name = f"precision.{digest(calibration.encode())[:8]}.json"
     # One that is there may have been edited since.
     content = None if (request.work / name).exists() else calibration.encode()
@@ -137,7 +137,8 @@ def bundles_to_report(options: BuildOptions, backend: str) -> list[Path]:
     from tokenrt.pipeline.request import resolve
 
     def bundle(precision: Any) -> Path:
-        return existing_or_new_bundle(replace(options, precision=precision))
+        plugins = None if precision == "fp32" else options.plugins  # FP32 has none
+        return existing_or_new_bundle(replace(options, precision=precision, plugins=plugins))
 
     if options.precision:
         return [bundle(each) for each in ("fp32", options.precision)]

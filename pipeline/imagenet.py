@@ -3,6 +3,8 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from tokenrt.data.labels import display_name, plain
+
 
 def imagenet_labels() -> list[str]:
     """`n01440764 tench, Tinca tinca`, in class order; empty without timm."""
@@ -17,6 +19,12 @@ def imagenet_labels() -> list[str]:
 
 
 def with_names(classes: list[str]) -> list[str]:
-    """Classes that are ImageNet synsets get their names too."""
-    named = {label.split()[0]: label for label in imagenet_labels()}
+    """ImageNet's synsets get their names too, and its whole list of names gets its synsets."""
+    labels = imagenet_labels()
+    if len(classes) == len(labels):
+        pairs = zip(classes, map(display_name, labels), strict=True)
+        # Exporters word a few differently, as `crane (bird)`.
+        if sum(plain(own.split(",")[0]) == plain(name) for own, name in pairs) >= 950:
+            return labels
+    named = {label.split()[0]: label for label in labels}
     return [named.get(each, each) for each in classes]

@@ -1,7 +1,8 @@
 """The user's options, checked and resolved. Free of torch, so an unchanged build is quick."""
 
-import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 
 from tokenrt import calib
@@ -9,14 +10,20 @@ from tokenrt.bundle import Precision, Weights
 from tokenrt.calib.record import Calibration, read_calibration, to_calibration
 from tokenrt.data.class_files import read_labels
 from tokenrt.errors import TokenrtError, check_input_limits, check_max_drop
-from tokenrt.files import file_digest
+from tokenrt.files import digest, file_digest
 from tokenrt.kernels.targets import parse_targets
 from tokenrt.options import BuildOptions, parse_size
 from tokenrt.pipeline import hub
 from tokenrt.pipeline.catalogue import ModelSpec, find_model
+from tokenrt.pipeline.framing import Framing
+from tokenrt.pipeline.imagenet import imagenet_labels
 from tokenrt.pipeline.stages.runner import HashedPath
+from tokenrt.pipeline.stated import Stated, read_stated
+from tokenrt.pipeline.stated.facts import Normalisation
 from tokenrt.pipeline.weights_card import DEMO_NOTICE, notice_of, read_card
-from tokenrt.preprocess import DEFAULT_RESIZE, IMAGENET_MEAN, IMAGENET_STD, Resize, Size, Task
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size
+
+IMAGENET = Normalisation(IMAGENET_MEAN, IMAGENET_STD, "MEAN=imagenet")
 
 
 @dataclass(frozen=True)
@@ -28,10 +35,12 @@ class ModelSource:
     file: HashedPath | None
     weights: Weights
     size: Size | None
-    labels: list[str] | None
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    task: str | None
+    labels: list[str] | None  # the user's
+    normalisation: Normalisation = IMAGENET
+    # The rest are for an ONNX file.
+    task: str | None = None
+    output: str | None = None
+    stated: Stated = field(default_factory=Stated)
 
     @property
     def path(self) -> Path | None:
@@ -60,16 +69,23 @@ class Request:
     work: Path  # where the stages keep their results; all precisions share it
     data: Path | None = None
     max_drop: float | None = None
+    is_folder_chosen: bool = True  # by OUT, and not after the model's name
 
     @property
     def batch(self) -> int:
         return 1 if self.options.batch is None else self.options.batch
 
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.options.resize, self.options.crop, self.source.stated.resizing)
 
-def resize_for(task: Task, chosen: Resize | None) -> Resize:
-    if task == "segmentation" and chosen not in (None, "stretch"):
-        raise TokenrtError("A segmenter's mask covers the whole frame, so its RESIZE is stretch.")
-    return chosen or DEFAULT_RESIZE[task]
+    @property
+    def origin(self) -> str:
+        """Tells two files of one name apart. It survives moving them along with the bundle."""
+        if self.source.weights.origin != "user" or not self.source.path:
+            return self.source.weights.origin
+        path = self.source.path
+        return digest(os.path.relpath(path.parent.resolve() / path.name, self.folder))
 
 
 def resolve(
@@ -90,16 +106,16 @@ def resolve(
         raise TokenrtError("The plugins are FP16 and INT8, so PLUGINS=on cannot be met at fp32.")
     folder = (out or Path("engines", f"{source.name}-{precision}")).resolve()
     work = folder.parent / ".tokenrt-work" / source.name
-    request = Request(source, options, precision, folder, work, data, max_drop)
+    request = Request(source, options, precision, folder, work, data, max_drop, out is not None)
     parse_targets(options.target)
     if source.spec:
-        resize_for(source.spec.task, options.resize)
+        request.framing.fit(source.spec.task)
     check_input_limits(source.size or (32, 32), request.batch)
     return request
 
 
 def _model_source(options: BuildOptions) -> ModelSource:
-    if extra := {"task", "mean", "std"}.intersection(options.given):
+    if extra := {"task", "mean", "std", "onnx_output"}.intersection(options.given):
         raise TokenrtError(f"{extra.pop().upper()} describes an ONNX file; a MODEL has its own.")
     path = Path(options.weights).expanduser() if options.weights not in (None, "random") else None
     card = read_card(path) if path else {}
@@ -133,45 +149,80 @@ def _model_source(options: BuildOptions) -> ModelSource:
     size = parse_size(options.size) or (tuple(card["size"]) if "size" in card else None)
     if size:
         spec.check_size(size)
-    labels = read_labels(options.labels) if options.labels else None
     file = HashedPath(path, lambda _: weights.digest) if path else None
-    return ModelSource(name, spec, file, weights, size, labels, IMAGENET_MEAN, IMAGENET_STD, None)
+    return ModelSource(name, spec, file, weights, size, _labels(options.labels))
 
 
 def _onnx_source(options: BuildOptions, path: Path) -> ModelSource:
-    if options.model or options.weights:
+    if options.model or options.weights not in (None, "random"):
         raise TokenrtError("An ONNX file holds its model and weights. Leave MODEL and WEIGHTS out.")
     if not path.is_file():
         raise TokenrtError(f"There is no ONNX file {path}.")
-    from tokenrt.pipeline.stages.import_onnx import digest_with_external_data
+    from tokenrt.pipeline.stages.import_onnx import read_summary
 
-    mean, std = (
-        _triple("MEAN", options.mean, IMAGENET_MEAN),
-        _triple("STD", options.std, IMAGENET_STD),
+    content_key, metadata = read_summary(path)
+    stated, output = read_stated(path, metadata), options.onnx_output
+    is_random = options.weights == "random"
+    weights = Weights(
+        "random" if is_random else "user",
+        "random" if is_random else path.name,
+        digest(content_key, output) if output else content_key,
     )
-    if min(std) <= 0:
-        raise TokenrtError(f"STD is {options.std}; it must be above 0.")
-    file = HashedPath(path, digest_with_external_data)
-    weights = Weights("user", path.name, file.inputs_key)
-    labels = read_labels(options.labels) if options.labels else None
+    known = stated.normalisation or (IMAGENET if is_random else None)
     return ModelSource(
-        path.stem, None, file, weights, parse_size(options.size), labels, mean, std, options.task
+        path.stem,
+        None,
+        HashedPath(path, lambda _: content_key),
+        weights,
+        parse_size(options.size),
+        _labels(options.labels),
+        _normalisation(options, known),
+        options.task,
+        output,
+        stated,
     )
+
+
+def _labels(file: Path | None) -> list[str] | None:
+    if file is None:
+        return None
+    if str(file).lower() != "imagenet" or file.is_file():
+        return read_labels(file)
+    if not (labels := imagenet_labels()):
+        raise TokenrtError("LABELS=imagenet needs timm's tables: pip install --no-deps timm")
+    return labels
 
 
 def _demo_ranges(model: str) -> Path:
     return Path(calib.__file__).parent / "ranges" / f"{model}.json"
 
 
-def _triple(name: str, text: str | None, default: tuple[float, ...]) -> tuple[float, ...]:
-    try:
-        values = (
-            tuple(map(float, text.strip("[]() ").replace(",", " ").split())) if text else default
+def _normalisation(options: BuildOptions, stated: Normalisation | None) -> Normalisation:
+    """The user's word wins over the exporter's. With neither, there is no default."""
+    known = IMAGENET if (options.mean or "").lower() == "imagenet" else stated
+    mean = _triple("MEAN", options.mean, IMAGENET_MEAN) if options.mean else known and known.mean
+    std = _triple("STD", options.std, IMAGENET_STD) if options.std else known and known.std
+    if not (mean and std):
+        raise TokenrtError(
+            f"Nothing in or beside {options.onnx} says how its input is normalised. Give "
+            "MEAN=imagenet if it is as torchvision's; or give both MEAN=R,G,B and STD=R,G,B, for "
+            "pixels in 0 to 1. MEAN=0 STD=1 feeds it 0 to 1, and MEAN=0 STD=1/255 0 to 255."
         )
-    except ValueError:
+    if min(std) <= 0:
+        raise TokenrtError(f"STD is {options.std}; it must be above 0.")
+    if stated and not (options.mean or options.std):
+        return stated
+    return Normalisation.of(mean, std, "MEAN and STD", bool(stated and stated.is_bgr))
+
+
+def _triple(name: str, text: str, imagenet: tuple[float, ...]) -> tuple[float, ...]:
+    if text.lower() == "imagenet":
+        return imagenet
+    try:
+        words = text.strip("[]() ").replace(",", " ").split()
+        values = tuple(float(Fraction(word) if "/" in word else word) for word in words)
+    except (ValueError, ZeroDivisionError):
         values = ()
-    if len(values) not in (1, 3) or not all(
-        math.isfinite(each) and abs(each) <= 2 for each in values
-    ):
+    if len(values) not in (1, 3) or not all(abs(each) <= 2 for each in values):
         raise TokenrtError(f"{name} is {text!r}; write R,G,B for pixels in 0 to 1 (divide by 255).")
-    return values * (3 // len(values))
+    return values

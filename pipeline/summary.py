@@ -8,11 +8,6 @@ from tokenrt.kernels.loading import whole_plan_obstacle
 from tokenrt.kernels.targets import ARCHITECTURES
 
 MOST_NOTES = 8
-RESIZES = {
-    "crop": "the centre, as ImageNet is evaluated; stretch and letterbox keep the whole frame",
-    "stretch": "the whole frame, in the input's shape",
-    "letterbox": "the whole frame, in its own shape, on black",
-}
 
 
 def summarise(bundle: Bundle, engine: str) -> str:
@@ -23,7 +18,7 @@ def summarise(bundle: Bundle, engine: str) -> str:
     share = f", {manifest.int8_share:.0%} of multiply-adds in INT8" * (manifest.precision == "int8")
     rows = [
         ("Built", f"{manifest.describe()}; {shape}{share}"),
-        ("Frames", f"RESIZE={manifest.fit}: {RESIZES[manifest.fit]}"),
+        ("Frames", f"RESIZE={manifest.fit.resize}: {manifest.fit.describe()}"),
         ("Bundle", folder),
         ("Launches", _launches(bundle)),
         ("Kernels", ", ".join(f"SM {sm} ({ARCHITECTURES[sm].gpus[0]})" for sm in sms) or "none"),

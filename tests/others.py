@@ -5,11 +5,13 @@ import warnings
 
 import cv2
 import numpy as np
+import onnx
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import tokenrt
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD
 from tokenrt.probe import probe_images
 
 SIZE = (48, 80)
@@ -176,6 +178,9 @@ def export(network, path, opset=17, dynamo=False, dynamic=True, fold=True, size=
         torch.onnx.export(
             network, example, path, input_names=["in"], opset_version=opset, dynamo=dynamo, **axes
         )
+    model = onnx.load(path, load_external_data=False)
+    onnx.helper.set_model_props(model, {"mean": str(IMAGENET_MEAN), "std": str(IMAGENET_STD)})
+    onnx.save(model, path)
     return path
 
 

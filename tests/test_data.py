@@ -17,7 +17,7 @@ from tokenrt.data.classes import VOID
 from tokenrt.data.folders import DataFolder
 from tokenrt.data.images import list_images, read_image
 from tokenrt.data.labels import match_labels
-from tokenrt.preprocess import preprocess, resize_mask
+from tokenrt.preprocess import USUAL_FITS, preprocess, resize_mask
 
 PHOTO = photos(1)[0]
 MASK = np.arange(96 * 128).reshape(96, 128) // 40 % 3
@@ -78,7 +78,7 @@ def test_classification_resizes_as_imagenet_does(shape):
     whole = np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC))
     top, left = round((height - 224) / 2), round((width - 224) / 2)
     error = np.abs(
-        preprocess(frame, "crop", (224, 224))
+        preprocess(frame, USUAL_FITS["crop"], (224, 224))
         - whole[top : top + 224, left : left + 224].astype(int)
     )
     assert error.max() <= 1 if min(shape) < 1024 else error.mean() < 0.3
@@ -89,7 +89,7 @@ def test_masks_line_up_with_the_frames_corners(shape):
     frame = np.zeros(shape, np.uint8)
     high, wide = shape[0] // 8, shape[1] // 8
     frame[np.ix_(np.r_[:high, -high:0], np.r_[:wide, -wide:0])] = 255
-    small = (preprocess(frame, "stretch", (352, 480))[..., 0] > 127).astype(np.uint8)
+    small = (preprocess(frame, USUAL_FITS["stretch"], (352, 480))[..., 0] > 127).astype(np.uint8)
     mask = resize_mask(small, shape)
     assert mask[[0, 0, -1, -1], [0, -1, 0, -1]].all()
     assert (mask != (frame > 0)).mean() < 0.002

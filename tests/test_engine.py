@@ -386,7 +386,7 @@ def test_a_damaged_or_newer_bundle_names_the_file(copied):
     outside = manifest["files"] | {"../secret": "0"}
     for content, cause in (
         (text[:200], "manifest.json"),
-        (json.dumps({"format": 3}), "newer"),
+        (json.dumps({"format": 99}), "newer"),
         (json.dumps(manifest | {"files": outside}), "outside"),
         (json.dumps(manifest | {"batch": 10**9}), "BATCH"),
         (

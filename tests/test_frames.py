@@ -16,7 +16,7 @@ import tokenrt
 from tokenrt import TokenrtError, gpu
 from tokenrt.data.images import list_images, read_image
 from tokenrt.data.videos import spread_frames
-from tokenrt.preprocess import preprocess
+from tokenrt.preprocess import USUAL_FITS, preprocess
 from tokenrt.video import Outputs, feeds, open_source, run, sources
 
 PICTURE = cv2.resize(np.random.default_rng(0).integers(0, 255, (3, 4, 3), np.uint8), (64, 48))
@@ -215,7 +215,7 @@ def test_resize_keeps_the_whole_frame_when_asked(tiny, cli, common):
     }
     assert not edges[None].any() and edges["stretch"].all()
     assert np.flatnonzero(edges["letterbox"]).tolist() == list(range(14, 34))
-    assert preprocess(frame[:1], "letterbox", (48, 80)).shape == (48, 80, 3)
+    assert preprocess(frame[:1], USUAL_FITS["letterbox"], (48, 80)).shape == (48, 80, 3)
     ranges = {
         str(json.loads(tiny("ceit", "int8", resize=how).read("precision.json"))["ranges"])
         for how in edges

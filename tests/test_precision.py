@@ -1,6 +1,7 @@
 """Calibration, FP16's limits, the probe, and the accuracy budget."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +31,7 @@ from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.models.weights import load_network, save_network
 from tokenrt.pipeline.request import resolve
 from tokenrt.pipeline.stages import flow, runner
+from tokenrt.preprocess import USUAL_FITS
 from tokenrt.probe import Probe, logit_noise
 from tokenrt.report import make_report
 
@@ -116,7 +118,9 @@ def test_the_smoothing_is_modelopts_smoothquant(alpha):
 def test_released_ranges_fit_a_graph_in_which_more_is_now_fused(build, tmp_path):
     stored = ROOT / "tests" / "stored" / "format-2"
     old = open_bundle(stored / "bundle")
-    new = build(None, "int8", onnx=stored / "network.onnx", policy=old.folder / PRECISION)
+    new = build(
+        None, "int8", onnx=stored / "network.onnx", mean="imagenet", policy=old.folder / PRECISION
+    )
     assert new.manifest.notes[0] == "Matched: 3 Attention, 3 LeFF, 2 Tokenizer."
     was, now = ({x.name: x.precision for x in each.manifest.layers} for each in (old, new))
     assert all(was[name] == now[name] for name in was.keys() & now.keys())
@@ -125,7 +129,9 @@ def test_released_ranges_fit_a_graph_in_which_more_is_now_fused(build, tmp_path)
     edited = json.loads((old.folder / PRECISION).read_text())
     edited["choices"]["ceit.blocks.0.apart.1"]["precision"] = "fp16"  # the keys, now part of QKV
     (tmp_path / "edited.json").write_text(json.dumps(edited))
-    merged = build(None, "int8", onnx=stored / "network.onnx", policy=tmp_path / "edited.json")
+    merged = build(
+        None, "int8", onnx=stored / "network.onnx", mean="imagenet", policy=tmp_path / "edited.json"
+    )
     changed = {x.name: x.precision for x in merged.manifest.layers if x.precision != now[x.name]}
     assert changed == {"ceit.blocks.0.apart.0": "fp16"}
     keep_fp32 = json.loads((old.folder / PRECISION).read_text()) | {"wide": ["a.node"]}
@@ -134,7 +140,7 @@ def test_released_ranges_fit_a_graph_in_which_more_is_now_fused(build, tmp_path)
 
 def test_calibration_images(tmp_path, capsys, monkeypatch):
     def sample(path):
-        return sample_images(path, "stretch", SIZE)
+        return sample_images(path, USUAL_FITS["stretch"], SIZE)
 
     (tmp_path / "empty").mkdir()
     for folder, cause in (
@@ -257,8 +263,8 @@ def test_a_budget_falls_back_only_as_far_as_it_needs(labelled, tmp_path):
     loose = labelled(30).manifest
     assert loose.inputs != before
     assert "that the search did not use" in loose.notes[-1]
-    drop = float(loose.notes[-1].split()[2])
-    assert 0 < labelled(drop * 0.9).manifest.int8_share < loose.int8_share
+    most = float(re.search(r"to ([\d.]+)\)", loose.notes[-1])[1])
+    assert 0 < labelled(most * 0.9).manifest.int8_share < loose.int8_share
     with pytest.raises(TokenrtError, match="cannot be met"):
         labelled(0)
 
@@ -305,7 +311,7 @@ def test_an_edited_choice_outlives_an_upgrade_and_is_checked_against_calib(
         use(write_images(tmp_path / "others", 9))
     again = labelled(calib=common / "photos").manifest
     assert again.inputs != edited.inputs and again.layers == edited.layers
-    other = labelled(calib=common / "photos", mean="0.4").manifest
+    other = labelled(calib=tmp_path / "others").manifest
     assert other.int8_share > edited.int8_share and "edited" not in other.notes[-1]
 
 

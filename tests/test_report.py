@@ -23,7 +23,7 @@ def test_a_labelled_report_counts_gates_and_keeps_text_as_text(tiny, common, cli
         tiny("ceit", each, labels=tmp_path / "labels.txt").folder for each in ("int8", "fp32")
     ]
     model = tokenrt.load(folders[1])
-    images = [*photos(7, (64, 64)), cv2.imread(str(common / "photos" / "0.png"))]
+    images = [*photos(8, (64, 64)), cv2.imread(str(common / "photos" / "0.png"))]
     for at, image in enumerate(images):
         truth = (model.predict(image).index + (at < 2)) % 6  # two are labelled wrongly
         (tmp_path / "data" / labels[truth]).mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,9 @@ def test_a_labelled_report_counts_gates_and_keeps_text_as_text(tiny, common, cli
         100,
     )
     assert int8["drop_interval"][0] < int8["drop"] < int8["drop_interval"][1]
-    assert "1 of these images were used in calibration" in said and "ONNX Runtime" in said
+    assert (
+        "1 more images are left out, since INT8 was calibrated" in said and "ONNX Runtime" in said
+    )
     page = (tmp_path / "out" / "report.html").read_text()
     assert "<script" not in page and "<img src=x" not in page and "&lt;img src=x" in page
     assert (report["verdict"], report["max_drop"]) == ("too few images", 1)
@@ -57,7 +59,7 @@ def test_unlabelled_images_give_agreement_and_a_budget_gates_it(tiny, common, cl
         "report",
         *(tiny("vt", each).folder for each in ("fp32", "int8")),
         "--data",
-        common / "photos",
+        write_images(tmp_path / "unseen", 12, (96, 120)),
         "--out=out",
     ]
     assert "MEAN or STD" in cli(*arguments, tiny("vt", "fp16", mean="0.5").folder, fails=True)
@@ -98,7 +100,7 @@ def test_verdicts(images, drop, interval, verdict, words):
 
 def test_one_image_tells_nothing_and_one_bundle_has_no_verdict(tiny, tmp_path):
     folders, data = [tiny("vt", x).folder for x in ("fp32", "fp16")], write_masks(tiny, tmp_path, 1)
-    report = make_report(folders, data, tmp_path / "out", max_drop=50)
+    report = make_report(folders, data, tmp_path / "out")
     assert (report.verdict, report.rows[1].drop_interval) == ("too few images", (-100, 100))
     assert make_report(folders[1:] * 2, data, tmp_path / "out").verdict is None
 
@@ -165,7 +167,7 @@ def test_labels_that_repeat_are_one_class(tiny, tmp_path):
 def test_on_the_cpu_no_bundle_without_kernels_is_left_to_ship(tiny, common, cli, tmp_path):
     tiny("ceit", "fp32")
     options = ["--onnx", common / "ceit.onnx", "--calib", common / "photos", "--target=orin"]
-    said = cli("report", *options, "--data", common / "photos")
+    said = cli("report", *options, "--data", write_images(tmp_path / "unseen", 3, (64, 64)))
     assert said.count("Compiling kernels") == 1 and "| fp16" in said
     assert sorted(x.name for x in (tmp_path / "engines").glob("[!.]*")) == [
         "ceit-fp32",

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from contextlib import suppress
+from unittest.mock import patch
 
 import cv2
 import pytest
@@ -34,9 +35,11 @@ def reports(tiny, common, tmp_path_factory):
             variant["amax"] = {method: each / 6 for method, each in variant["amax"].items()}
         (top / "policy.json").write_text(json.dumps(policy))
         options = {"labels": labels, "policy": top / "policy.json", "plugins": "off"}
-        bad = tokenrt.build(
-            onnx=common / f"{name}.onnx", out=top / name / "bad" / "b", backend="cpu", **options
-        )
+        options |= {"onnx": common / f"{name}.onnx", "out": top / name / "bad" / "b"}
+        with patch(
+            "tokenrt.calib.tolerance.Tolerances.of_model", return_value=0.01
+        ):  # it would refuse
+            bad = tokenrt.build(backend="cpu", **options)
         folders = [fp32, bad, shutil.copytree(good, top / name / "good" / "b")]
         data = write_masks(tiny, top, 14) if name == "vt" else write_classes(fp32, top / "classes")
         with suppress(TokenrtError):
@@ -47,7 +50,7 @@ def reports(tiny, common, tmp_path_factory):
 
 def write_classes(bundle, folder):
     model = tokenrt.load(bundle)
-    for at, image in enumerate(photos(14)):
+    for at, image in enumerate(photos(14, (96, 120))):
         (place := folder / model.predict(image).label).mkdir(parents=True, exist_ok=True)
         cv2.imwrite(str(place / f"{LONG}{at}.png"), image)
     return folder

@@ -18,10 +18,10 @@ from tokenrt.backends.cpu import open_session
 from tokenrt.bundle import GRAPH
 from tokenrt.fused import inline
 from tokenrt.pipeline.models.network import normalise
+from tokenrt.pipeline.request import IMAGENET
 from tokenrt.pipeline.stages.check import run_logits
 from tokenrt.pipeline.stages.import_onnx import import_onnx
 from tokenrt.pipeline.stages.rewrite import rewrite
-from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD
 from tokenrt.probe import probe_images
 
 IMAGES = probe_images(SIZE)[3:6]
@@ -30,9 +30,7 @@ IMAGES = probe_images(SIZE)[3:6]
 def rewritten(network, folder, **how):
     """The findings, once the result has matched PyTorch."""
     path = export(network, folder / "network.onnx", **how)
-    content, findings = rewrite(
-        import_onnx(path, None, IMAGENET_MEAN, IMAGENET_STD, None).model.SerializeToString()
-    )
+    content, findings = rewrite(import_onnx(path, IMAGENET).model.SerializeToString())
     logits = torch.tensor(run_logits(content, IMAGES))
     expected = network(normalise(IMAGES)).detach()
     if logits.ndim == 4:

@@ -11,8 +11,9 @@ import tokenrt
 from tokenrt import TokenrtError
 from tokenrt.data import metrics
 from tokenrt.pipeline.catalogue import MODELS
+from tokenrt.pipeline.models.checkpoints import read_state
 from tokenrt.pipeline.models.network import new_network
-from tokenrt.pipeline.models.weights import load_network, read_state
+from tokenrt.pipeline.models.weights import load_network
 from tokenrt.pipeline.training import device_views, loop, train
 from tokenrt.pipeline.training.device_views import augmented
 from tokenrt.pipeline.training.splits import open_splits

@@ -9,7 +9,9 @@ from onnx import TensorProto
 from tokenrt.errors import TokenrtError
 from tokenrt.graphs.canonical.endings import Ending
 from tokenrt.graphs.nodes import (
+    LAYOUT_OPS,
     add_node,
+    constant_operand,
     integers,
     is_constant,
     lengths,
@@ -24,7 +26,10 @@ from tokenrt.preprocess import Task
 MOST_MASK_CLASSES = 255
 
 
-def take_pixels(graph: gs.Graph, mean: Sequence[float], std: Sequence[float]) -> None:
+def take_pixels(
+    graph: gs.Graph, mean: Sequence[float], std: Sequence[float], is_bgr: bool = False
+) -> None:
+    """`mean` and `std` are in RGB order. `is_bgr` if the graph's own channels are not."""
     (normalised,) = graph.inputs
     channels_first = normalised.shape[1] == 3
     batch, *size = np.delete(np.array(normalised.shape, object), 1 if channels_first else 3)
@@ -44,18 +49,32 @@ def take_pixels(graph: gs.Graph, mean: Sequence[float], std: Sequence[float]) ->
     if first and is_constant(first.inputs[1]) and first.attrs.get("group", 1) == 1:
         # A power of two keeps these weights clear of FP16's subnormals, and costs no accuracy.
         x = add_node(graph, "Mul", "pixels.scale", [x, np.array(1 / 64, np.float32)])
-        first.inputs[1].values = first.inputs[1].values[:, ::-1] * (64 / spread)
+        weight = first.inputs[1].values
+        first.inputs[1].values = (weight if is_bgr else weight[:, ::-1]) * (64 / spread)
     else:
         x = add_node(graph, "Mul", "pixels.scale", [x, 1 / spread])
-        x = add_node(
-            graph,
-            "Gather",
-            "pixels.to_rgb",
-            [x, integers(2, 1, 0)],
-            axis=1 if channels_first else 3,
-        )
+        if not is_bgr:
+            axis = 1 if channels_first else 3
+            x = add_node(graph, "Gather", "pixels.to_rgb", [x, integers(2, 1, 0)], axis=axis)
     replace_tensor(graph, normalised, x)
     graph.inputs = [images]
+
+
+def own_scaling(graph: gs.Graph) -> tuple[np.ndarray, np.ndarray]:
+    """The gain and the shift that the graph applies to its input before any layer."""
+    tensor, gain, shift = graph.inputs[0], np.ones(1), np.zeros(1)
+    while node := sole_reader(tensor, "Add", "Sub", "Mul", "Div", "Cast", *LAYOUT_OPS):
+        if node.op in ("Add", "Sub", "Mul", "Div"):
+            if not (operand := constant_operand(node)) or operand[1].size not in (1, 3):
+                break
+            value = operand[1].ravel()
+            if node.op in ("Add", "Sub"):
+                shift = shift + (value if node.op == "Add" else -value)
+            else:
+                factor = value if node.op == "Mul" else 1 / value
+                gain, shift = gain * factor, shift * factor
+        tensor = node.outputs[0]
+    return gain, shift
 
 
 def give_results(

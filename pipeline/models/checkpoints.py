@@ -41,10 +41,18 @@ HARMLESS: list[Any] = [
 
 
 def read_state(path: Path, landmark: str | None = None) -> State:
-    """`landmark` names one of the network's tensors. What stands before it is a prefix."""
+    return read_checkpoint(path, landmark)[0]
+
+
+def read_checkpoint(path: Path, landmark: str | None) -> tuple[State, dict[str, Any]]:
+    """The tensors, and the training script's options if it saved them as `args`.
+
+    `landmark` names one of the network's tensors. What stands before it is a prefix.
+    """
+    content = _load(path)
     found = {
         ".".join(part for part in name.split(".") if part not in WRAPPERS): tensor
-        for name, tensor in _state_dict(_load(path), path).items()
+        for name, tensor in _state_dict(content, path).items()
         if not name.endswith("num_batches_tracked")
     }
     prefix = _prefix(found, landmark, path) if landmark else ""
@@ -58,7 +66,8 @@ def read_state(path: Path, landmark: str | None = None) -> State:
             raise TokenrtError(
                 f"{name} in {path} holds NaN or infinity. Use an earlier checkpoint."
             )
-    return state
+    options = content.get("args")
+    return state, vars(options) if isinstance(options, argparse.Namespace) else {}
 
 
 def _load(path: Path) -> Any:

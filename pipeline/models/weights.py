@@ -11,8 +11,9 @@ import torch
 from tokenrt.errors import TokenrtError
 from tokenrt.files import write_whole
 from tokenrt.pipeline.catalogue import ModelSpec
+from tokenrt.pipeline.imagenet import imagenet_labels
 from tokenrt.pipeline.models.ceit import PATCH, resize_positions
-from tokenrt.pipeline.models.checkpoints import State, read_state
+from tokenrt.pipeline.models.checkpoints import State, read_checkpoint
 from tokenrt.pipeline.models.network import Network, new_network
 from tokenrt.pipeline.weights_card import FORMAT, read_card
 from tokenrt.preprocess import Size
@@ -24,9 +25,12 @@ def head_name(spec: ModelSpec) -> str:
 
 def load_network(spec: ModelSpec, path: Path, size: Size | None = None) -> Network:
     """The class count and, unless `size` is given, the input size follow from the file."""
-    card, state = read_card(path), read_state(path, f"{head_name(spec)}.weight")
+    card = read_card(path)
+    state, training_options = read_checkpoint(path, f"{head_name(spec)}.weight")
     head = state.get(f"{head_name(spec)}.weight", torch.zeros(1))
     labels = card.get("labels") or [f"class {index}" for index in range(len(head))]
+    if training_options.get("data_set") == "IMNET" and len(head) == 1000:  # CeiT's own script
+        labels = imagenet_labels() or labels
     trained_size = spec.default_size
     if "size" in card:
         trained_size = (card["size"][0], card["size"][1])

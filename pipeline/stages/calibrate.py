@@ -7,15 +7,16 @@ from tokenrt.bundle import Precision
 from tokenrt.calib.images import MOST, Sample, sample_images
 from tokenrt.calib.overflow import overflowing_nodes
 from tokenrt.calib.record import Calibration, Choices
+from tokenrt.calib.tolerance import Tolerances
 from tokenrt.console import say
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.folders import open_folder
 from tokenrt.errors import TokenrtError
 from tokenrt.graphs.groups import open_graph
-from tokenrt.pipeline.request import resize_for
+from tokenrt.pipeline.framing import Framing
 from tokenrt.pipeline.stages.graphs import Graph
 from tokenrt.pipeline.stages.runner import HashedPath
-from tokenrt.preprocess import Resize
+from tokenrt.preprocess import Fit
 from tokenrt.probe import probe_images
 
 
@@ -29,42 +30,58 @@ class Budget:
 def calibrate(
     graph: Graph,
     precision: Precision,
-    resize: Resize | None,
+    framing: Framing,
     calib: HashedPath | None,
     choices: Choices | None,
     budget: Budget | None,
 ) -> Calibration:
-    resize = resize_for(graph.task, resize)
-    sample = sample_images(calib.path, resize, graph.size) if calib else None
+    fit = framing.fit(graph.task)
+    sample = sample_images(calib.path, fit, graph.size) if calib else None
     if precision == "fp16":
         images = list(sample.images) if sample else []
         return Calibration(keep_fp32=overflowing_nodes(open_graph(graph.content), images))
-    if budget:
-        return _search(graph, resize, sample, budget)
 
     from tokenrt.calib import policy
 
-    if sample is None:
+    if not (sample or budget):  # random weights
         return policy.rough_calibration(graph.content, probe_images(graph.size)[:4])
-    if choices is None:
-        measured = policy.calibrate(graph.content, sample.images)
-    else:
+    probe = Tolerances.measured(graph.content, graph.size)
+    if sample and choices is not None:
         say("  Keeping the choices in POLICY.")
-        ranges = policy.rough_calibration(graph.content, sample.images)
-        measured = replace(ranges, choices=choices, custom=True)
+        measured = policy.sound_calibration(graph.content, sample.images, probe).choosing(choices)
+        measured = replace(measured, custom=True, policy=measured.choices_digest)
+    elif budget:
+        return _search(graph, fit, sample, budget, probe)
+    else:
+        assert sample
+        measured = policy.calibrate(graph.content, sample.images, graph.results, probe)
     return replace(measured, images=sample.fingerprints)
 
 
-def _search(graph: Graph, resize: Resize, sample: Sample | None, budget: Budget) -> Calibration:
-    data = _labelled(budget.data.path, graph)
+def confirm(
+    graph: Graph, framing: Framing, calibration: Calibration, budget: Budget
+) -> Calibration:
+    """Checks choices that were given, by POLICY or by an edit, against the budget."""
+    from tokenrt.calib.budget import Scorer, confirm
 
-    from tokenrt.calib.budget import search
+    data, used = _labelled(budget.data.path, graph), [*calibration.images, *calibration.searched]
+    scorer = Scorer(graph.content, graph.results, data, framing.fit(graph.task), graph.size, used)
+    return confirm(scorer, calibration, budget.max_drop)
+
+
+def _search(
+    graph: Graph, fit: Fit, sample: Sample | None, budget: Budget, probe: Tolerances
+) -> Calibration:
+    from tokenrt.calib.budget import Scorer, search
     from tokenrt.calib.policy import rank_layers
 
+    data = _labelled(budget.data.path, graph)
     if (ranked := None if sample else budget.stored_ranges) is None:
-        sample = sample or sample_images(_spare_images(budget.data.path, data), resize, graph.size)
-        ranked = replace(rank_layers(graph.content, sample.images), images=sample.fingerprints)
-    return search(graph.content, ranked, data, graph.task, resize, graph.size, budget.max_drop)
+        sample = sample or sample_images(_spare_images(budget.data.path, data), fit, graph.size)
+        ranked = rank_layers(graph.content, sample.images, probe)
+        ranked = replace(ranked, images=sample.fingerprints)
+    scorer = Scorer(graph.content, graph.results, data, fit, graph.size, ranked.images)
+    return search(scorer, ranked, probe, budget.max_drop)
 
 
 def _labelled(folder: Path, graph: Graph) -> Dataset:

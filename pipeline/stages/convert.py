@@ -5,23 +5,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from tokenrt.backends.cpu import CpuBackend
 from tokenrt.bundle import LayerSummary, Precision
 from tokenrt.calib.lower import lower
 from tokenrt.calib.record import Calibration
+from tokenrt.calib.tolerance import Tolerances
 from tokenrt.errors import TokenrtError
 from tokenrt.pipeline.stages.graphs import Graph
 from tokenrt.pipeline.stages.reference import Reference
-from tokenrt.probe import Probe, logits_of, probe_error
-
-# (times the measured error, the least). A GPU rounds elsewhere, and may also sum in FP16.
-MARGINS = {"fp32": (4, 1e-3), "fp16": (4, 0.01), "int8": (1.6, 0.01)}
-WEAK_PROBE = 0.3
+from tokenrt.probe import Probe
 
 
 @dataclass(frozen=True)
 class Converted:
     precision: Precision
+    calibration: Calibration
     model: onnx.ModelProto
     layers: list[LayerSummary]
     probe: Probe
@@ -29,27 +26,60 @@ class Converted:
 
 
 def convert(
-    graph: Graph, reference: Reference, precision: Precision, calibration: Calibration
+    graph: Graph,
+    reference: Reference,
+    precision: Precision,
+    calibration: Calibration,
+    has_random_weights: bool,
 ) -> Converted:
+    probe = Probe.decode(reference.probe)
+    tolerances = Tolerances(graph.content, probe.images, probe.logits)
     keep_fp32 = {*calibration.keep_fp32, *(reference.overflowing if precision != "fp32" else ())}
-    lowered = lower(graph.content, precision, replace(calibration, keep_fp32=sorted(keep_fp32)))
-    probe, notes = _with_tolerance(Probe.decode(reference.probe), lowered.model, precision), []
+    safe = replace(calibration, keep_fp32=sorted(keep_fp32))
+    lowered = lower(graph.content, precision, safe)
+    tolerance = tolerances.of_model(lowered.model, precision)
+    if not np.isfinite(tolerance):
+        raise TokenrtError(f"This network overflows at {precision}. Use PRECISION=fp32.")
+    if tolerance > tolerances.widest and not has_random_weights:
+        choices = _safer(graph, safe, tolerances).choices
+        if choices == calibration.choices:
+            raise TokenrtError(_why_too_wide(precision, calibration, tolerance, tolerances.widest))
+        verdict = "More layers than the stored ranges chose are FP16, so that the probe is strict."
+        mended = replace(calibration, choices=choices, verdict=verdict)
+        return convert(graph, reference, precision, mended, has_random_weights)
+    notes = []
     if keep_fp32:
         unfused = f", and {', '.join(lowered.unfused)} native" if lowered.unfused else ""
         notes.append(f"{len(keep_fp32)} nodes would overflow FP16, so they stay FP32{unfused}.")
-    if probe.tolerance > WEAK_PROBE and precision == "fp16":
-        raise TokenrtError(
-            "FP16 is too coarse for this network: its answers change. Use PRECISION=fp32."
+    probe = replace(probe, tolerance=tolerance)
+    return Converted(precision, calibration, lowered.model, lowered.layers, probe, notes)
+
+
+def _safer(graph: Graph, calibration: Calibration, tolerances: Tolerances) -> Calibration:
+    """For ranges that came with the weights. Choices that the user made are never changed."""
+    if calibration.custom or calibration.inputs or not calibration.sensitivity:
+        return calibration
+    from tokenrt.calib.policy import until_probe_can_tell
+
+    return until_probe_can_tell(graph.content, calibration, tolerances)
+
+
+def _why_too_wide(
+    precision: Precision, calibration: Calibration, tolerance: float, widest: float
+) -> str:
+    if precision == "fp32" or widest < 1e-3:
+        return (
+            "This network gives nearly the same logits for every image, so no probe could tell a "
+            "broken engine. Check its weights, MEAN and STD. If it is only for timing, add "
+            "WEIGHTS=random."
         )
-    if probe.tolerance > WEAK_PROBE:
-        notes.append(f"The probe allows {probe.tolerance:.0%} of error: check with `make report`.")
-    return Converted(precision, lowered.model, lowered.layers, probe, notes)
-
-
-def _with_tolerance(probe: Probe, model: onnx.ModelProto, precision: Precision) -> Probe:
-    backend = CpuBackend(onnx.load_from_string(model.SerializeToString()), exact_fp16=True)
-    logits = logits_of(backend.run, probe.images)
-    if not np.isfinite(logits).all():
-        raise TokenrtError(f"This network overflows at {precision}. Use PRECISION=fp32.")
-    factor, least = MARGINS[precision]
-    return replace(probe, tolerance=max(factor * probe_error(logits, probe.logits), least))
+    advice = "Use PRECISION=fp32."
+    if precision == "int8":
+        advice = "Give CALIB images that vary more, or use PRECISION=fp16."
+        if calibration.custom:
+            advice = f"Set more layers to fp16 in the precision file. Or: {advice}"
+    return (
+        f"{precision.upper()} is too coarse for this network: its probe would have to allow "
+        f"{tolerance:.1%} of error, and past {widest:.1%} it could not tell a broken engine. "
+        + advice
+    )

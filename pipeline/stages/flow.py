@@ -5,7 +5,7 @@ from tokenrt.calib.images import folder_key, sample_key
 from tokenrt.calib.record import Calibration, read_calibration
 from tokenrt.pipeline.request import Request
 from tokenrt.pipeline.stages.assemble import assemble
-from tokenrt.pipeline.stages.calibrate import Budget, calibrate
+from tokenrt.pipeline.stages.calibrate import Budget, calibrate, confirm
 from tokenrt.pipeline.stages.convert import convert
 from tokenrt.pipeline.stages.graphs import Graph, export_graph, rewrite_graph
 from tokenrt.pipeline.stages.kernels import compile_graph
@@ -22,21 +22,32 @@ def rewritten(request: Request) -> Stage[Graph]:
 
 
 def calibrated(request: Request, graph: Stage[Graph]) -> Stage[Calibration]:
-    options, budget = request.options, None
-    if request.data and request.max_drop is not None:
-        data = HashedPath(request.data, folder_key)
-        budget = Budget(data, request.max_drop, request.source.stored_ranges())
+    options = request.options
     return Stage(
         "Calibrating",
         calibrate,
         graph,
         request.precision,
-        options.resize,
+        request.framing,
         options.calib and HashedPath(options.calib, sample_key),
         options.policy and read_calibration(options.policy).choices,
-        budget,
+        _budget(request),
         keep_in=request.work,
     )
+
+
+def confirmed(
+    request: Request, graph: Stage[Graph], calibration: Calibration
+) -> Stage[Calibration]:
+    inputs = (graph, request.framing, calibration, _budget(request))
+    return Stage("Checking the choices against MAX_DROP", confirm, *inputs, keep_in=request.work)
+
+
+def _budget(request: Request) -> Budget | None:
+    if not request.data or request.max_drop is None:
+        return None
+    data = HashedPath(request.data, folder_key)
+    return Budget(data, request.max_drop, request.source.stored_ranges())
 
 
 def assembled(
@@ -45,12 +56,12 @@ def assembled(
     """Its result is kept as the bundle itself, so the stages after the reference keep no file."""
     options, precision, batch = request.options, request.precision, request.batch
     reference = Stage("Making the probe", run_reference, graph, keep_in=request.work)
-    converted = Stage(
-        f"Converting to {precision}", convert, graph, reference, precision, calibration
-    )
+    is_random = request.source.weights.origin == "random"
+    inputs = (graph, reference, precision, calibration, is_random)
+    converted = Stage(f"Converting to {precision}", convert, *inputs)
     plugins, kernels = options.plugins or "auto", None
     if plugins != "off" and precision != "fp32":
         title = f"Compiling kernels for SM {', '.join(map(str, sms))}"
         kernels = Stage(title, compile_graph, converted, batch, sms, bool(options.target))
-    settings = (request.source, batch, plugins, options.resize)
-    return Stage(None, assemble, graph, calibration, converted, kernels, *settings)
+    settings = (request.source, batch, plugins, request.framing)
+    return Stage(None, assemble, graph, converted, kernels, *settings)

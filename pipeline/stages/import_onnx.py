@@ -1,6 +1,5 @@
 """Someone else's ONNX file, brought to the form that our own export has."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,14 @@ from tokenrt.files import digest, file_digest
 from tokenrt.fused import OPSET
 from tokenrt.graphs.canonical import canonicalise
 from tokenrt.graphs.canonical.endings import to_scores
-from tokenrt.graphs.canonical.ends import give_results, take_pixels
+from tokenrt.graphs.canonical.ends import give_results, own_scaling, take_pixels
 from tokenrt.graphs.groups import OpenGraph, close_graph
 from tokenrt.graphs.nodes import lengths, prune
 from tokenrt.graphs.protos import to_model
 from tokenrt.pipeline.stages.answers import check_answers
 from tokenrt.pipeline.stages.check import check_same
-from tokenrt.preprocess import Size
+from tokenrt.pipeline.stated.facts import Normalisation
+from tokenrt.preprocess import IMAGENET_MEAN, Size
 from tokenrt.probe import probe_images
 
 CHECKED_IMAGES = 4
@@ -47,29 +47,42 @@ class Imported:
     adds_none: bool  # its last class is ours, for pixels that have none of the file's
 
 
-def digest_with_external_data(path: Path) -> str:
-    tensors = _load(path, with_data=False).graph.initializer
+def read_summary(path: Path) -> tuple[str, dict[str, str]]:
+    """A hash of the file with its external data, and its metadata."""
+    model = _load(path, with_data=False)
     names = {
-        each.value for tensor in tensors for each in tensor.external_data if each.key == "location"
+        each.value
+        for tensor in model.graph.initializer
+        for each in tensor.external_data
+        if each.key == "location"
     }
-    return digest(
-        [file_digest(file) for file in (path, *(path.parent / name for name in sorted(names)))]
-    )
+    files = (path, *(path.parent / name for name in sorted(names)))
+    metadata = {each.key: each.value for each in model.metadata_props}
+    return digest([file_digest(file) for file in files]), metadata
 
 
 def import_onnx(
-    path: Path, size: Size | None, mean: Sequence[float], std: Sequence[float], task: Any
+    path: Path,
+    normalisation: Normalisation,
+    size: Size | None = None,
+    task: Any = None,
+    output: str | None = None,
+    usual_size: Size | None = None,
 ) -> Imported:
+    """`usual_size` is for a file that takes any size, when none is asked for."""
     graph = gs.import_onnx(_at_our_opset(onnx.inliner.inline_local_functions(_load(path)), path))
-    size = _settle_input(graph, path, size)
-    graph.outputs = graph.outputs[:1]
+    size = _settle_input(graph, path, size, usual_size)
+    graph.outputs = [_chosen_output(graph, path, output)]
+    output = graph.outputs[0].name
     prune(graph)
     for tensor in (each for node in graph.nodes for each in node.outputs):
         tensor.shape = None  # the file's may be stale, or name axes as it likes
     images, (first,) = probe_images(size)[-CHECKED_IMAGES:], graph.inputs
     canonicalise(graph)
-    outputs = _run_file(path, first, (images[..., ::-1] / 255 - mean) / std)
-    take_pixels(graph, mean, std)
+    _check_not_scaled_twice(graph, path, normalisation)
+    rgb = (images[..., ::-1] / 255 - normalisation.mean) / normalisation.std
+    outputs = _run_file(path, first, output, rgb[..., ::-1] if normalisation.is_bgr else rgb)
+    take_pixels(graph, normalisation.mean, normalisation.std, normalisation.is_bgr)
     _check_simplified(graph, images, outputs)
     scores, ending = to_scores(graph, outputs)
     found, classes = give_results(graph, scores, task, ending)
@@ -80,14 +93,43 @@ def import_onnx(
     return Imported(model, classes, ending.kind, multi_label, is_independent and not multi_label)
 
 
-def _run_file(path: Path, first: gs.Variable, rgb: np.ndarray) -> np.ndarray:
-    """The first output of the file as it is."""
-    feed = (rgb.transpose(0, 3, 1, 2) if first.shape[1] == 3 else rgb).astype(np.float32)
+def _chosen_output(graph: gs.Graph, path: Path, name: str | None) -> gs.Tensor:
+    outputs = {each.name: each for each in graph.outputs}
+    if name is None and len(outputs) == 1:
+        return graph.outputs[0]
+    if name not in outputs:
+        raise TokenrtError(
+            f"{path} has the outputs {', '.join(outputs)}, and a bundle gives one. "
+            f"Choose it, as ONNX_OUTPUT={graph.outputs[0].name}."
+        )
+    return outputs[name]
+
+
+def _check_not_scaled_twice(graph: gs.Graph, path: Path, normalisation: Normalisation) -> None:
+    """Some graphs, such as Keras's EfficientNet, begin with a normalisation of their own."""
+    gain, shift = own_scaling(graph)
+    takes_bytes = ((gain > 1 / 300) & (gain < 1 / 50)).all()
+    centres = shift.any() and np.allclose(-shift, gain * IMAGENET_MEAN, rtol=0.02, atol=0)
+    if takes_bytes and min(normalisation.std) > 0.05:
+        found, answer = f"divides its input by {1 / gain.mean():.0f}", "MEAN=0 STD=1/255"
+    elif centres and any(normalisation.mean):
+        found, answer = "subtracts ImageNet's mean", "MEAN=0 STD=1"
+    else:
+        return
+    raise TokenrtError(
+        f"{path} itself {found}, so by {normalisation.origin} it would be normalised twice. "
+        f"Give {answer}."
+    )
+
+
+def _run_file(path: Path, first: gs.Variable, output: str, images: np.ndarray) -> np.ndarray:
+    """That output of the file as it is, for normalised images with their channels last."""
+    feed = (images.transpose(0, 3, 1, 2) if first.shape[1] == 3 else images).astype(np.float32)
     model = _load(path)
     model.ir_version = min(model.ir_version, 10)  # ONNX Runtime may be older than the exporter
     try:
         session = open_session(model)
-        outputs = [session.run(None, {first.name: each[None]})[0] for each in feed]
+        outputs = [session.run([output], {first.name: each[None]})[0] for each in feed]
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise TokenrtError(f"{path} does not run: {str(error).splitlines()[0][:300]}") from error
     return np.concatenate(list(map(np.atleast_1d, outputs)))
@@ -138,14 +180,14 @@ def _at_our_opset(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     return model
 
 
-def _settle_input(graph: gs.Graph, path: Path, size: Size | None) -> Size:
+def _settle_input(graph: gs.Graph, path: Path, size: Size | None, usual: Size | None) -> Size:
     shape = list(graph.inputs[0].shape or ()) if len(graph.inputs) == 1 else []
     if len(shape) != 4 or 3 not in (shape[1], shape[3]) or graph.inputs[0].dtype != np.float32:
         found = ", ".join(f"{each.dtype} {each.shape}" for each in graph.inputs)
         raise TokenrtError(f"{path} must take one FP32 batch of RGB images, but takes {found}.")
     sides = slice(2, 4) if shape[1] == 3 else slice(1, 3)
     own = [side if isinstance(side, int) and side > 0 else None for side in shape[sides]]
-    if size is None and not (own[0] and own[1]):
+    if size is None and not (own[0] and own[1]) and not (size := usual):
         raise TokenrtError(f"{path} takes images of any size. Choose one with SIZE.")
     size = size or (own[0] or 0, own[1] or 0)
     if any(side not in (None, wanted) for side, wanted in zip(own, size, strict=True)):

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from tokenrt.data.classes import VOID
-from tokenrt.preprocess import Size, preprocess, resize, resize_mask
+from tokenrt.preprocess import USUAL_FITS, Size, preprocess, resize, resize_mask
 
 CROP = 256  # segmenters train on crops of at most this side
 
@@ -16,7 +16,7 @@ def classification_view(
     shares = np.sqrt([area / aspect, area * aspect]).clip(max=1)
     height, width = np.ceil(shares * image.shape[:2]).astype(int)
     top, left = random.integers(0, np.subtract(image.shape[:2], (height, width)) + 1)
-    view = preprocess(image[top : top + height, left : left + width], "crop", size)
+    view = preprocess(image[top : top + height, left : left + width], USUAL_FITS["crop"], size)
     return _relight(view[:, ::-1] if random.random() < 0.5 * mirror else view, random)
 
 

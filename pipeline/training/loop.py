@@ -222,7 +222,7 @@ def _validate(network: Network, dataset: Dataset, device: torch.device) -> float
     counts = []
     for index in range(len(dataset)):
         image, truth = dataset.read(index)
-        pixels = torch.tensor(preprocess(image, network.spec.resize, network.size), device=device)
+        pixels = torch.tensor(preprocess(image, network.spec.fit, network.size), device=device)
         logits = network.module(normalise(pixels[None]))
         if truth.ndim:
             logits = F.interpolate(logits, network.size, mode="bilinear").argmax(1)

@@ -11,6 +11,7 @@ import torch
 
 from tokenrt.calib.images import sample_images
 from tokenrt.calib.policy import calibrate
+from tokenrt.calib.tolerance import Tolerances
 from tokenrt.console import progress, say, stage
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.images import fingerprint
@@ -27,6 +28,7 @@ from tokenrt.pipeline.training.splits import open_splits
 from tokenrt.pipeline.training.warm_start import start_from_file, start_from_imagenet
 from tokenrt.pipeline.weights_card import is_safetensors, notice_of, read_card
 from tokenrt.preprocess import Size, preprocess
+from tokenrt.result import ResultMaker
 
 LARGEST_DEFAULT_PIXELS = 512 * 512
 
@@ -67,7 +69,7 @@ def _train(
         network = replace(network, notice=notice_of(spec, start))
     else:
         picks = np.random.default_rng(0).permutation(len(training))[:128]
-        images = np.stack([preprocess(training.read(at)[0], spec.resize, size) for at in picks])
+        images = np.stack([preprocess(training.read(at)[0], spec.fit, size) for at in picks])
         start_from_imagenet(network, normalise(images))
     checkpoint = out.with_suffix(".resume")
     run_key = digest(
@@ -88,14 +90,19 @@ def save_with_ranges(network: Network, images: list[Path], out: Path) -> None:
     with tempfile.TemporaryDirectory() as folder, stage("Calibrating INT8"):
         save_network(network, scratch := Path(folder, out.name))
         try:
-            sample = sample_images(images, network.spec.resize, network.size)
+            sample = sample_images(images, network.spec.fit, network.size)
         except TokenrtError as error:
             say(f"  The weights carry no INT8 ranges. {error}")
             save_network(network, out)
             return
         stored = load_network(network.spec, scratch)
         rewritten = rewrite(export_network(stored).SerializeToString())[0]
-        calibration = replace(calibrate(rewritten, sample.images), images=sample.fingerprints)
+        results, probe = (
+            ResultMaker(stored.labels, False),
+            Tolerances.measured(rewritten, stored.size),
+        )
+        calibration = calibrate(rewritten, sample.images, results, probe)
+        calibration = replace(calibration, images=sample.fingerprints)
         say(f"  {calibration.verdict}")
         save_network(replace(stored, ranges=msgspec.json.decode(calibration.encode())), out)
 

@@ -27,7 +27,7 @@ def build(
     """`make engine`: make a bundle, build its engine if there is a GPU, and return its folder.
 
     `options` are the command's, in lower case: weights, onnx, calib, size, batch, target, plugins,
-    policy, labels, task, mean, std and resize.
+    policy, labels, task, mean, std, resize, crop and onnx_output.
     """
     from tokenrt.host import require_host
     from tokenrt.options import BuildOptions, as_path

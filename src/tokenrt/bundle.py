@@ -1,5 +1,6 @@
 """A bundle: the portable folder that the host makes and the device turns into an engine."""
 
+import filecmp
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -7,13 +8,13 @@ from typing import Annotated, Literal
 import msgspec
 
 from tokenrt.addresses import refuse_address
-from tokenrt.errors import TokenrtError, check_input_limits
+from tokenrt.errors import TokenrtError, check_crop, check_input_limits
 from tokenrt.files import digest, file_digest
 from tokenrt.kernels import format1
 from tokenrt.kernels.plan import Compiled
-from tokenrt.preprocess import DEFAULT_RESIZE, Resize, Size, Task
+from tokenrt.preprocess import DEFAULT_RESIZE, USUAL_FITS, Fit, Resize, Size, Task
 
-FORMAT = 2
+FORMAT = 3  # the newest that opens. Format 3 adds `own_fit`; a bundle without one is written as 2
 MANIFEST, GRAPH, PROBE, PRECISION = "manifest.json", "model.onnx", "probe.npz", "precision.json"
 PLANS, CONSTANTS = "plans.json", "constants.bin"
 
@@ -59,17 +60,18 @@ class Manifest:
     weights: Weights
     plugins: Plugins
     layers: list[LayerSummary]
-    calibration_images: list[str]  # hashes, by which a report finds overlap
+    calibration_images: list[str]  # hashes of all that INT8 was fitted to, which reports leave out
     notes: list[str]
     inputs: dict[str, str]  # a hash of all that went in
     files: dict[str, str]
     without_kernel: list[str] = field(default_factory=list)  # why it is not one launch plan
     resize: Resize | None = None  # None in format 1
     multi_label: bool = False  # each class has a probability of its own, by a sigmoid
+    own_fit: Fit | None = None  # where it is not the usual one for `resize`
 
     @property
-    def fit(self) -> Resize:
-        return self.resize or DEFAULT_RESIZE[self.task]
+    def fit(self) -> Fit:
+        return self.own_fit or USUAL_FITS[self.resize or DEFAULT_RESIZE[self.task]]
 
     @property
     def int8_share(self) -> float:
@@ -118,16 +120,30 @@ def open_bundle(folder: Path | str) -> Bundle:
     if not path.is_file():
         raise TokenrtError(f"{folder} is not a bundle: it has no {MANIFEST}. Run `make engine`.")
     content = path.read_bytes()
+    _refuse_nested(path)
     try:
         if msgspec.json.decode(content, type=_Version).format > FORMAT:
             raise TokenrtError("it is from a newer tokenrt. Upgrade to open it")
         manifest = msgspec.json.decode(content, type=Manifest)
         check_input_limits(manifest.size, manifest.batch)
+        check_crop(manifest.fit.crop)
         compiled = _read_compiled(Bundle(folder, manifest), content)
         _check_references(manifest, compiled)
     except (msgspec.MsgspecError, UnicodeDecodeError, TokenrtError) as error:
         raise TokenrtError(f"Cannot use {path}: {str(error).rstrip('.')}.") from error
     return Bundle(folder, manifest, compiled)
+
+
+def _refuse_nested(manifest: Path) -> None:
+    """`cp -r new old` puts the new bundle inside the old one, whose weights would then run on."""
+    for inner in manifest.parent.glob(f"[!.]*/{MANIFEST}"):
+        is_newer = inner.stat().st_mtime >= manifest.stat().st_mtime
+        if is_newer and inner.with_name(PROBE).exists() and not filecmp.cmp(inner, manifest, False):
+            raise TokenrtError(
+                f"{manifest.parent} holds a newer bundle, {inner.parent.name}, as `cp -r` into an "
+                "existing folder leaves it. Move that one out, and put it in this one's place if "
+                "it is the one to run."
+            )
 
 
 @dataclass(frozen=True)

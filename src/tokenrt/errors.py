@@ -32,3 +32,8 @@ def check_input_limits(size: tuple[int, int], batch: int = 1) -> None:
             f"{batch} images of {height}x{width} are past the limit of {MAX_BATCH_PIXELS:,} "
             "pixels in a batch. Lower BATCH or SIZE."
         )
+
+
+def check_crop(crop: float) -> None:
+    if not 0.5 <= crop <= 1:
+        raise TokenrtError(f"CROP is {crop:g}; it is the share of a side that is kept, 0.5 to 1.")

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import cv2
 import numpy as np
 
 from tokenrt.backends import CONFIDENCE, Backend
 from tokenrt.bundle import Manifest
-from tokenrt.data.labels import display_name, first_indices
 from tokenrt.errors import TokenrtError
 from tokenrt.paint import Paint
 from tokenrt.preprocess import Size, preprocess
-from tokenrt.result import UNLABELLED, Result
+from tokenrt.result import UNLABELLED, Result, ResultMaker
 from tokenrt.staging.frames import GpuFrames, Staged
 
 
@@ -21,12 +19,8 @@ class Model:
         self, manifest: Manifest, backend: Backend, frames: GpuFrames | None = None
     ) -> None:
         self.manifest, self.backend, self.gpu_frames = manifest, backend, frames
-        self.labels = [display_name(label) for label in manifest.labels]
-        self._firsts = first_indices(manifest.labels)
-        self._repeats = [(at, first) for at, first in enumerate(self._firsts) if at != first]
-        self._merged = np.arange(256, dtype=np.uint8)  # each class in a mask, as its label's first
-        if self.is_segmenter:
-            self._merged[: len(self._firsts)] = self._firsts
+        self.result = ResultMaker(manifest.labels, manifest.multi_label)
+        self.labels = self.result.labels
 
     def close(self) -> None:
         """Free its graphs, kernels and memory now. Results stay valid, and it runs no more."""
@@ -58,6 +52,11 @@ class Model:
     ) -> list[Result]:
         """Any number of frames, run as many at a time as the bundle allows."""
         self.check_min_confidence(min_confidence)
+        if isinstance(frames, np.ndarray) and _may_be_one_frame(frames):
+            raise TokenrtError(
+                f"predict_batch takes a list of frames, and got what looks like one, of shape "
+                f"{frames.shape}. Call predict(frame), or give [frame]."
+            )
         results = []
         for start in range(0, len(frames), self.manifest.batch):
             batch = frames[start : start + self.manifest.batch]
@@ -96,14 +95,14 @@ class Model:
         """For one batch. With `paint`, a staged frame is tinted too, if the GPU has its mask."""
         names = ["mask" if self.is_segmenter else "logits"]
         if self.is_segmenter and (confidence or min_confidence):
-            is_plain = not (self._repeats or self.manifest.multi_label)
+            is_plain = not (self.result.repeats or self.manifest.multi_label)
             names += [CONFIDENCE] * (is_plain and CONFIDENCE in self.backend.outputs)
             names += ["logits"] * (confidence or CONFIDENCE not in names)
         if self.gpu_frames:
             if not self.is_segmenter or (min_confidence and CONFIDENCE not in names):
                 paint = None
-            elif paint and self._repeats:
-                paint = paint.following(self._merged)
+            elif paint and self.result.repeats:
+                paint = paint.following(self.result.merged)
             outputs = self.gpu_frames.run(staged, names, paint, min_confidence)
         else:
             outputs = self.backend.run(np.array(staged), names)
@@ -120,9 +119,6 @@ class Model:
             results.append(result)
         return results
 
-    def result(self, output: np.ndarray, size: Size) -> Result:
-        if self.is_segmenter:
-            output = output.astype(np.uint8, copy=False)
-            if self._repeats:
-                output = cv2.LUT(output, self._merged)
-        return Result(self.labels, output, size, self.manifest.multi_label, self._repeats)
+
+def _may_be_one_frame(array: np.ndarray) -> bool:
+    return array.ndim < 3 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))

@@ -29,6 +29,8 @@ class BuildOptions:
     mean: str | None = None
     std: str | None = None
     resize: Literal["crop", "stretch", "letterbox"] | None = None
+    crop: float | None = None
+    onnx_output: str | None = None
 
     @classmethod
     def from_keywords(cls, **given: object) -> "BuildOptions":
@@ -46,7 +48,9 @@ class BuildOptions:
                     text, types[name], strict=False, dec_hook=lambda _, text: text and Path(text)
                 )
             except msgspec.ValidationError as error:
-                choices = ", ".join(get_args(get_args(types[name])[0])) or "a whole number"
+                kind = get_args(types[name])[0]
+                number = "a whole number" if kind is int else "a number"
+                choices = ", ".join(get_args(kind)) or number
                 raise TokenrtError(f"{name.upper()} is {value!r}; it takes {choices}.") from error
         return cls(**options)
 

@@ -1,5 +1,6 @@
 """Frames to network inputs and masks back: one path for training, calibration and inference."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import cv2
@@ -11,10 +12,36 @@ from tokenrt.errors import MAX_IMAGE_PIXELS, TokenrtError
 Task = Literal["classification", "segmentation"]
 Size = tuple[int, int]  # height, width
 Resize = Literal["crop", "stretch", "letterbox"]
+Interpolation = Literal["bicubic", "bilinear", "nearest"]
 
 DEFAULT_RESIZE: dict[Task, Resize] = {"classification": "crop", "segmentation": "stretch"}
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How a frame becomes the network's input."""
+
+    resize: Resize
+    crop: float = 1.0  # the share of each side that is kept, around the centre
+    # Pillow's filter, which antialiases. None is OpenCV's bilinear after halving, which is faster.
+    interpolation: Interpolation | None = None
+
+    def describe(self) -> str:
+        if self.resize == "letterbox":
+            return "the whole frame, in its own shape, on black"
+        kept = "the whole frame" if self.crop == 1 else f"the middle {self.crop:.1%} of the frame"
+        if self.resize == "crop":
+            kept = f"the centre, {self.crop:.1%} of the short side"
+        return f"{kept}, resized to the input's shape ({self.interpolation or 'bilinear'})"
+
+
+USUAL_FITS: dict[Resize, Fit] = {
+    "crop": Fit("crop", 224 / 256, "bicubic"),  # as ImageNet is evaluated
+    "stretch": Fit("stretch"),
+    "letterbox": Fit("letterbox"),
+}
 
 
 def check_frame(frame: np.ndarray) -> int:
@@ -38,10 +65,11 @@ def as_bgr(frame: np.ndarray) -> np.ndarray:
     return cv2.cvtColor(frame, cv2.COLOR_GRAY2BGR if channels == 1 else cv2.COLOR_BGRA2BGR)
 
 
-def preprocess(frame: np.ndarray, how: Resize, size: Size) -> np.ndarray:
+def preprocess(frame: np.ndarray, fit: Fit, size: Size) -> np.ndarray:
     """The network's input, (height, width, 3) BGR uint8. Normalisation is in the graph."""
-    fit = {"crop": _resize_and_crop, "stretch": resize, "letterbox": letterbox}[how]
-    return fit(as_bgr(frame), size)
+    if fit.interpolation:
+        return _resize_and_crop(as_bgr(frame), fit, size)
+    return (letterbox if fit.resize == "letterbox" else resize)(as_bgr(frame), size)
 
 
 def letterbox(frame: np.ndarray, size: Size) -> np.ndarray:
@@ -79,14 +107,18 @@ def resize_mask(mask: np.ndarray, size: Size) -> np.ndarray:
     return cv2.resize(mask, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
 
 
-def crop_steps(given: Size, size: Size) -> tuple[list[Size], tuple[float, float, float, float]]:
-    """ImageNet's evaluation transform: the halvings, and the box that is kept of the last."""
+def crop_steps(
+    given: Size, fit: Fit, size: Size
+) -> tuple[list[Size], tuple[float, float, float, float]]:
+    """A resize and a centre crop, as torchvision's: the halvings, and the box kept of the last."""
     (height, width), halvings = given, []
-    zoom = max(int(size[0] * 256 / 224) / height, int(size[1] * 256 / 224) / width)
-    full_height, full_width = int(height * zoom + 1e-6), int(width * zoom + 1e-6)
+    full_height, full_width = (int(side / fit.crop + 1e-6) for side in size)
+    if fit.resize == "crop":  # the frame keeps its shape
+        zoom = max(full_height / height, full_width / width)
+        full_height, full_width = int(height * zoom + 1e-6), int(width * zoom + 1e-6)
     top, left = round((full_height - size[0]) / 2), round((full_width - size[1]) / 2)
-    while min(height / full_height, width / full_width) >= 4:
-        # Halving is cheap, and the bicubic filter's last 2x hides it.
+    while min(height / full_height, width / full_width) >= 4 and fit.interpolation != "nearest":
+        # Halving is cheap, and the filter's last 2x hides it.
         height, width = height // 2, width // 2
         halvings.append((height, width))
     y, x = height / full_height, width / full_width
@@ -94,17 +126,17 @@ def crop_steps(given: Size, size: Size) -> tuple[list[Size], tuple[float, float,
     return halvings, (left * x, top * y, right, bottom)
 
 
-def _resize_and_crop(frame: np.ndarray, size: Size) -> np.ndarray:
+def _resize_and_crop(frame: np.ndarray, fit: Fit, size: Size) -> np.ndarray:
     """Across and then down, in two calls: Pillow's own order varies with its version."""
-    halvings, (left, top, right, bottom) = crop_steps(frame.shape[:2], size)
+    halvings, (left, top, right, bottom) = crop_steps(frame.shape[:2], fit, size)
     for step in halvings:
         frame = cv2.resize(frame, step[::-1])
     reach = 2 * max(1, (bottom - top) / size[0]) + 1  # of the filter, past the box
     first = max(0, int(top - reach))
     lines, (height, width) = frame[first : int(bottom + reach) + 1], size
-    bicubic = Image.Resampling.BICUBIC
+    method = Image.Resampling[str(fit.interpolation).upper()]
     narrow = Image.fromarray(lines).resize(
-        (width, len(lines)), bicubic, (left, 0, right, len(lines))
+        (width, len(lines)), method, (left, 0, right, len(lines))
     )
     box = (0, top - first, width, bottom - first)
-    return np.asarray(narrow.resize((width, height), bicubic, box))
+    return np.asarray(narrow.resize((width, height), method, box))

@@ -7,6 +7,7 @@ from functools import cached_property
 import cv2
 import numpy as np
 
+from tokenrt.data.labels import display_name, first_indices
 from tokenrt.errors import TokenrtError
 from tokenrt.preprocess import Size, resize_mask
 
@@ -106,3 +107,22 @@ class Result:
         for at, first in self.repeats:
             chances[first], chances[at] = merged(chances[first], chances[at]), 0
         return np.asarray(chances)
+
+
+class ResultMaker:
+    """Turns a network's outputs into results. Labels that repeat are one class."""
+
+    def __init__(self, labels: Sequence[str], multi_label: bool) -> None:
+        self.labels, self._multi_label = list(map(display_name, labels)), multi_label
+        firsts = first_indices(labels)
+        self.repeats = [(at, first) for at, first in enumerate(firsts) if at != first]
+        self.merged = np.arange(256, dtype=np.uint8)  # each class in a mask, as its label's first
+        self.merged[: len(firsts)] = firsts[:256]
+
+    def __call__(self, output: np.ndarray, frame_size: Size) -> Result:
+        """`output` is one image's logits, or its class map."""
+        if output.ndim == 2:
+            output = output.astype(np.uint8, copy=False)
+            if self.repeats:
+                output = cv2.LUT(output, self.merged)
+        return Result(self.labels, output, frame_size, self._multi_label, self.repeats)

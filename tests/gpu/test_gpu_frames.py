@@ -13,6 +13,7 @@ import tokenrt
 from tokenrt.benchmarks.video import moving_scene
 from tokenrt.model import Model
 from tokenrt.paint import Paint
+from tokenrt.preprocess import USUAL_FITS, Fit
 from tokenrt.staging import frames as staging
 from tokenrt.staging.rehearsal import Rehearsal
 from tokenrt.video import run
@@ -49,7 +50,7 @@ def model(tuned):
         yield opened
 
 
-@pytest.mark.parametrize("how", ["stretch", "letterbox", "crop"])
+@pytest.mark.parametrize("how", [*USUAL_FITS.values(), Fit("stretch", 0.9, "bilinear")], ids=str)
 @given(
     shape=st.tuples(sides, sides, st.sampled_from([3, 4])),
     size=st.sampled_from([(32, 48), (17, 131)]),
@@ -59,12 +60,13 @@ def model(tuned):
 @example(shape=(120, 60, 3), size=(32, 48))  # which Pillow 13 would resize down first
 @example(shape=(2, 3000, 3), size=(32, 48))
 def test_resize_and_tint_are_within_two_grey_levels_of_the_cpus(shared_model, how, shape, size):
-    task = "segmentation" if how == "stretch" else "classification"
-    manifest = replace(shared_model.manifest, task=task, resize=how, size=size)
+    tints = how == USUAL_FITS["stretch"]
+    task = "segmentation" if tints else "classification"
+    manifest = replace(shared_model.manifest, task=task, own_fit=how, size=size)
     backend, operations = shared_model.backend, shared_model.gpu_frames._operations
     with backend.in_use():
         rehearsal = Rehearsal(operations, manifest, shape, backend.stream)
-        assert rehearsal.levels_off(how == "stretch", is_mapped=bool(shape[0] % 2)) <= 2
+        assert rehearsal.levels_off(tints, is_mapped=bool(shape[0] % 2)) <= 2
 
 
 @pytest.mark.parametrize("shape", [(59, 128, 3), (77, 101, 4)])

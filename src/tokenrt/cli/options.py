@@ -20,14 +20,16 @@ HELP = {
     "calib": "A folder of images, or a video.",
     "size": "384, or height x width: 384x512.",
     "batch": "The largest batch. Default: 1.",
-    "target": "orin, thor, h100, ... Default: all.",
+    "target": "orin, thor, h100, ... Default: all but rtx50, and this machine's.",
     "plugins": "Default: auto, the fastest that is right.",
     "policy": "A precision.json to reuse.",
-    "labels": "Class names, one on each line.",
+    "labels": "A file of class names, or `imagenet`.",
     "task": "What an ONNX file does.",
-    "mean": "An ONNX file's R,G,B mean, of pixels in 0 to 1.",
-    "std": "Its deviation. Default for both: ImageNet's.",
-    "resize": "How a classifier's frame becomes its input. Default: crop.",
+    "mean": "An ONNX file's R,G,B mean, of pixels in 0 to 1, or `imagenet`.",
+    "std": "Its deviation. Default for both: what its exporter wrote.",
+    "resize": "How a classifier's frame becomes its input. Default: as exported, or crop.",
+    "crop": "The share of each side that is kept. Default: as exported, or 0.875.",
+    "onnx_output": "The output to use, of an ONNX file that has several.",
 }
 
 Verbose = Annotated[bool, Option("--verbose", help="Show TensorRT's log.")]

@@ -29,6 +29,10 @@ class ClassList:
         return self._indices[key]
 
 
+def without_void(names: Iterable[str]) -> list[str]:
+    return [name for name in names if plain(name) not in VOID_NAMES]
+
+
 def read_class_map(path: Path, classes: list[str]) -> list[str]:
     """Each class's new name, by lines of `truck = car` or `pole = void`."""
     spellings = {plain(name): name for name in classes}

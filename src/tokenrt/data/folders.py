@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tokenrt.console import progress, say
-from tokenrt.data.classes import VOID, VOID_NAMES, read_class_map
+from tokenrt.data.classes import VOID, read_class_map, without_void
 from tokenrt.data.datasets import Dataset
-from tokenrt.data.labels import plain
 from tokenrt.data.layouts import (
     cityscapes,
     class_folders,
@@ -83,7 +82,7 @@ class DataFolder:
         dataset = Dataset(self.folder, found.classes, examples, found.named, split=split or WHOLE)
         if self._renamed == found.classes:
             return dataset
-        kept = list(dict.fromkeys(n for n in self._renamed if plain(n) not in VOID_NAMES))
+        kept = list(dict.fromkeys(without_void(self._renamed)))
         dataset = dataset.renumbered(
             kept, [kept.index(n) if n in kept else -1 for n in self._renamed]
         )

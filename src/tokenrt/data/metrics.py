@@ -4,6 +4,7 @@ import numpy as np
 
 from tokenrt.data.classes import VOID
 from tokenrt.preprocess import resize_mask
+from tokenrt.result import Result
 
 NO_CLASS = -1  # the answer of logits that are not finite
 FEWEST_IMAGES = 10  # resampling fewer says little, and resampling one says that it is certain
@@ -18,17 +19,18 @@ def overlap_counts(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np
     return np.stack([right, true + np.bincount(predicted, minlength=classes) - right, true])
 
 
+def answer_of(result: Result) -> np.ndarray:
+    """A class map or a class. Logits that are not finite name none."""
+    if result.is_mask:
+        return result.output
+    return np.array(result.index if np.isfinite(result.logits).all() else NO_CLASS)
+
+
 def count(answer: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
-    """Counts for a class map; or for logits or a class, as one class whose IoU is then top-1."""
-    if answer.ndim == 1:
-        answer = np.array(class_of(answer))
+    """Counts for a class map; or for a class, as one class whose IoU is then top-1."""
     if not truth.ndim:
         return np.array([[agreement(answer, truth)], [1], [1]], int)
     return overlap_counts(resize_mask(answer.astype(np.uint8), truth.shape), truth, classes)
-
-
-def class_of(logits: np.ndarray) -> int:
-    return int(logits.argmax()) if np.isfinite(logits).all() else NO_CLASS
 
 
 def agreement(answer: np.ndarray, other: np.ndarray) -> float:

@@ -21,7 +21,7 @@ def make_report(
     backend: str = "auto",
     max_drop: float | None = None,
 ) -> Report:
-    """Writes the report, and then raises if a drop is past `max_drop`."""
+    """Writes the report, and then raises unless it shows every drop to be within `max_drop`."""
     check_max_drop(max_drop)
     bundles = [open_bundle(each) for each in dict.fromkeys(Path(x).resolve() for x in folders)]
     bundles.sort(key=lambda each: MOST_PRECISE_FIRST.index(each.manifest.precision))
@@ -55,10 +55,6 @@ def make_report(
         write_files(comparison, bundles, out)
     print_summary(comparison)
     say(f"Wrote {out / 'report.html'} and {out / 'report.json'}.")
-    for each in comparison.judgements if max_drop is not None else ():
-        if each.is_over:
-            raise TokenrtError(
-                f"{each.name} loses {each.drop:.2f} points of {each.measure}; "
-                f"MAX_DROP is {max_drop}."
-            )
+    if max_drop is not None and comparison.report.verdict != "pass":
+        raise TokenrtError(f"MAX_DROP={max_drop:g} is not met. {comparison.report.summary}")
     return comparison.report

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 
@@ -12,13 +11,14 @@ from tokenrt.backends import uses_cpu
 from tokenrt.bundle import GRAPH, Bundle
 from tokenrt.console import progress
 from tokenrt.data import metrics
+from tokenrt.data.confusion import why_wrong
 from tokenrt.errors import TokenrtError
-from tokenrt.report.examples import open_examples
-from tokenrt.report.findings import ClassRow, Report, Row, Verdict
+from tokenrt.report.examples import Examples, open_examples
+from tokenrt.report.findings import ClassRow, Report, Row
 from tokenrt.report.pictures import Gallery
 from tokenrt.report.running import Runner
-from tokenrt.report.scoring import Tally, look_at
-from tokenrt.report.verdict import DEFAULT_MAX_DROP, Judgement
+from tokenrt.report.scoring import Tally, fresh_runs, look_at
+from tokenrt.report.verdict import DEFAULT_MAX_DROP, Judgement, headline
 from tokenrt.timing import measure
 
 
@@ -34,34 +34,33 @@ def compare(
 ) -> Comparison:
     manifest, names = bundles[0].manifest, _names(bundles)
     examples, runners = open_examples(data, manifest), [Runner(each, backend) for each in bundles]
-    calibrated = {name for each in bundles for name in each.manifest.calibration_images}
-    tally, gallery, overlap = Tally(len(bundles), len(manifest.labels)), Gallery(names), 0
-    for seen in progress(look_at(examples.items, runners), "measuring", examples.count):
-        tally.add(seen)
-        gallery.add(seen)
-        overlap += seen.fingerprint in calibrated
-    if not (images := len(tally.agreement)):
-        raise TokenrtError(f"{data} gave no frames.")
-    if tally.is_labelled and not tally.class_images.any():
-        raise TokenrtError(f"Every pixel of the masks in {examples.place} is void.")
-
+    tally, gallery, left_out = _measure(bundles, names, examples, runners)
+    images, labels = len(tally.agreement), runners[0].model.labels
     is_classifier = manifest.task == "classification"
     metric, second = ("top-1", "top-5") if is_classifier else ("mIoU", "pixel accuracy")
-    measured = metric if tally.is_labelled else "agreement"
+    measured, fault = (
+        metric if tally.is_labelled else "agreement",
+        _fault(tally, labels, is_classifier),
+    )
+    unit = "image" if examples.run_length == 1 else "second"
     judgements = [
-        Judgement(name, measured, images, *_drop(tally, at, is_classifier), max_drop)
+        Judgement(
+            name,
+            measured,
+            len(tally.runs),
+            *_drop(tally, at, is_classifier),
+            max_drop,
+            unit,
+            has_wrong_reference=bool(fault),
+        )
         for at, name in enumerate(names)
         if at
     ]
-    # The worst verdict; and of equal ones, that of the lowest precision.
-    worst = max(judgements[::-1], key=lambda x: get_args(Verdict).index(x.verdict), default=None)
-    judged, labels = worst.name if worst else names[0], runners[0].model.labels
+    verdict, judged, summary = headline(judgements, names[0], fault)
     rows = zip(bundles, names, runners, _latencies(runners), [None, *judgements], strict=True)
     report = Report(
-        worst.sentence
-        if worst
-        else "No verdict: a drop is measured between two bundles, such as fp32 and int8.",
-        worst.verdict if worst else None,
+        summary,
+        verdict,
         DEFAULT_MAX_DROP if max_drop is None else max_drop,
         judged,
         manifest.model,
@@ -74,9 +73,46 @@ def compare(
         [_row(tally, at, *each) for at, each in enumerate(rows)],
         _classes(tally, labels, names.index(judged)),
         bundles[-1].manifest.layers,
-        _notes(bundles, backend, overlap, tally.is_labelled, is_video=examples.count is None),
+        _notes(bundles, backend, left_out, tally.is_labelled),
     )
     return Comparison(report, judgements, gallery)
+
+
+def _measure(
+    bundles: Sequence[Bundle], names: list[str], examples: Examples, runners: Sequence[Runner]
+) -> tuple[Tally, Gallery, int]:
+    """With the number of images that are left out, since INT8 was fitted to them."""
+    calibrated = {name for each in bundles for name in each.manifest.calibration_images}
+    tally, gallery = Tally(len(bundles), len(bundles[0].manifest.labels)), Gallery(names)
+    seen = iter(progress(look_at(examples.items, runners), "measuring", examples.count))
+    left_out: list[str] = []
+    for run in fresh_runs(seen, examples.run_length, calibrated, left_out):
+        tally.add(run)
+        for each in run:
+            gallery.add(each)
+    if left_out and not tally.runs:
+        raise TokenrtError(
+            f"INT8 was calibrated on the images of {examples.place}, so they cannot show what it "
+            "loses on others. Give DATA that CALIB did not hold."
+        )
+    if not tally.runs:
+        raise TokenrtError(f"{examples.place} gave no frames.")
+    if tally.is_labelled and not tally.class_images.any():
+        raise TokenrtError(f"Every pixel of the masks in {examples.place} is void.")
+    return tally, gallery, len(left_out)
+
+
+def _fault(tally: Tally, labels: Sequence[str], is_classifier: bool) -> str | None:
+    """Why the reference's own answers cannot be right, if so."""
+    if tally.is_labelled:
+        return why_wrong(tally.confusion, labels)
+    found = np.flatnonzero(tally.class_images)
+    if is_classifier or len(found) > 1 or len(set(labels)) == 1:
+        return None
+    return (
+        f"it answers {labels[found[0]]!r} for every pixel, and so would a broken bundle. "
+        "Check the model's MEAN and STD, and give images that hold its other classes"
+    )
 
 
 def _names(bundles: Sequence[Bundle]) -> list[str]:
@@ -94,8 +130,9 @@ def _drop(tally: Tally, at: int, is_classifier: bool) -> tuple[float, float, flo
     if tally.is_labelled:
         counts = np.stack(tally.counts, 1)
     else:  # as one class, whose IoU is then the agreement
-        same = np.array(tally.agreement).T
-        counts = np.stack([same, np.ones_like(same), np.ones_like(same)], -1)[..., None]
+        same = np.array([agreeing for agreeing, _ in tally.runs]).T
+        lengths = np.broadcast_to([length for _, length in tally.runs], same.shape)
+        counts = np.stack([same, lengths, lengths], -1)[..., None]
     return metrics.paired_drop(counts[0], counts[at], is_classifier)
 
 
@@ -153,16 +190,13 @@ def _latencies(runners: Sequence[Runner]) -> list[float]:
     return [each.percentile_ms(50) for each in measure(*runs, seconds=0.5)]
 
 
-def _notes(
-    bundles: Sequence[Bundle], backend: str, overlap: int, labelled: bool, is_video: bool
-) -> list[str]:
+def _notes(bundles: Sequence[Bundle], backend: str, left_out: int, labelled: bool) -> list[str]:
     reference = bundles[0].manifest
     inputs = {(x.manifest.weights.digest, x.manifest.size, x.manifest.fit) for x in bundles}
     notes = {
-        f"{overlap} of these images were used in calibration, which flatters INT8.": overlap,
+        f"{left_out:,} more images are left out, since INT8 was calibrated on them.": left_out,
         "The images have no labels, so only agreement is measured. Accuracy may drop by less, "
         "since an answer that changes may have been wrong.": not labelled,
-        "A video's frames are alike, so they tell less than as many photographs.": is_video,
         f"The reference is {reference.precision}: no fp32 bundle was given.": (
             reference.precision != "fp32"
         ),

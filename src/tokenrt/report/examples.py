@@ -1,6 +1,7 @@
 """What a report runs on: a labelled folder, plain images, or a video."""
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from tokenrt.bundle import Manifest
 from tokenrt.data.folders import open_folder
 from tokenrt.data.images import is_still, read_image
 from tokenrt.data.layouts.tree import WHOLE
-from tokenrt.data.videos import spread_frames
+from tokenrt.data.videos import Video, spread_frames
 from tokenrt.errors import TokenrtError
 
 Read = Callable[[], tuple[np.ndarray, np.ndarray | None]]
@@ -22,14 +23,15 @@ class Examples:
     place: Path
     count: int | None
     items: Iterable[tuple[str, Read]]  # reading waits, so that it can be done in parallel
+    run_length: int = 1  # so many in a row are alike, and count as one
 
 
 def open_examples(data: Path, manifest: Manifest) -> Examples:
     if data.is_file() and not is_still(data):
         frames = enumerate(spread_frames(data))
-        return Examples(
-            data, None, ((f"frame {at}", partial(_unlabelled, each)) for at, each in frames)
-        )
+        items = ((f"frame {at}", partial(_unlabelled, each)) for at, each in frames)
+        with closing(Video(data)) as video:
+            return Examples(data, None, items, max(1, round(video.rate)))  # a second
     if data.is_file():
         return Examples(data, 1, [(data.name, partial(_unlabelled, data))])
     opened = open_folder(data)

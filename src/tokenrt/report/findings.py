@@ -5,7 +5,7 @@ from typing import Literal
 
 from tokenrt.bundle import LayerSummary
 
-Verdict = Literal["pass", "too few images", "fail"]  # from best to worst
+Verdict = Literal["pass", "too few images", "fail", "wrong reference"]  # from best to worst
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tokenrt.data.classes import VOID
+from tokenrt.data.metrics import answer_of
 from tokenrt.paint import Colour, Paint
 from tokenrt.preprocess import resize_mask
-from tokenrt.report.scoring import Seen, answer_of
+from tokenrt.report.scoring import Seen
 
 MOST_PHOTOS, MOST_MASKS = 12, 6
 DIFFERENT: Colour = (255, 0, 0)

@@ -1,16 +1,19 @@
 """Each image through every bundle, and the counts that are kept of it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 import numpy as np
 
 from tokenrt.data import metrics
+from tokenrt.data.confusion import Pairs, confusion_of
 from tokenrt.data.images import fingerprint
+from tokenrt.data.metrics import answer_of
 from tokenrt.errors import TokenrtError
 from tokenrt.parallel import in_parallel
-from tokenrt.preprocess import Resize, Size, preprocess, resize
+from tokenrt.preprocess import Fit, Size, preprocess, resize
 from tokenrt.report.examples import Read
 from tokenrt.report.running import Runner
 from tokenrt.result import Result
@@ -18,7 +21,7 @@ from tokenrt.result import Result
 BATCHES = (8, 32)  # the fewest and the most images at a time
 THUMBNAIL = 320
 
-Prepared = dict[tuple[Resize, Size], np.ndarray]  # an image, as each kind of input
+Prepared = dict[tuple[Fit, Size], np.ndarray]  # an image, as each kind of input
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Seen:
     results: Sequence[Result] = ()
     counts: np.ndarray | None = None  # (bundles, 3, classes), against `truth` or else the reference
     agreement: Sequence[float] = ()
+    confusion: Pairs | None = None  # the reference's, against `truth`
 
     @property
     def expected(self) -> np.ndarray:
@@ -59,7 +63,7 @@ def look_at(items: Iterable[tuple[str, Read]], runners: Sequence[Runner]) -> Ite
     return chain.from_iterable(in_parallel(answer, iter(lambda: list(islice(loaded, length)), [])))
 
 
-def _load(name: str, read: Read, ways: set[tuple[Resize, Size]]) -> tuple[Seen, Prepared]:
+def _load(name: str, read: Read, ways: set[tuple[Fit, Size]]) -> tuple[Seen, Prepared]:
     image, truth = read()
     height, width = (max(1, side * THUMBNAIL // max(image.shape[:2])) for side in image.shape[:2])
     seen = Seen(name, fingerprint(image), resize(image, (height, width)), truth)
@@ -74,14 +78,19 @@ def _count(seen: Seen) -> Seen:
         )
     counts = np.stack([metrics.count(each, seen.expected, classes) for each in answers])
     agreement = [metrics.agreement(each, answers[0]) for each in answers]
-    return replace(seen, counts=counts.astype(np.int32), agreement=agreement)
+    confusion = None if seen.truth is None else confusion_of(answers[0], seen.truth)
+    return replace(seen, counts=counts.astype(np.int32), agreement=agreement, confusion=confusion)
 
 
-def answer_of(result: Result) -> np.ndarray:
-    """A class map or a class. Logits that are not finite name none."""
-    if result.is_mask:
-        return result.output
-    return np.array(result.index if np.isfinite(result.logits).all() else metrics.NO_CLASS)
+def fresh_runs(
+    images: Iterator[Seen], run_length: int, calibrated: Collection[str], left_out: list[str]
+) -> Iterator[list[Seen]]:
+    """Runs of images that are alike. One that holds a calibration image is named in `left_out`."""
+    while run := list(islice(images, run_length)):
+        if any(seen.fingerprint in calibrated for seen in run):
+            left_out += [seen.name for seen in run]
+        else:
+            yield run
 
 
 class Tally:
@@ -90,14 +99,23 @@ class Tally:
     def __init__(self, bundles: int, classes: int) -> None:
         self.counts: list[np.ndarray] = []
         self.agreement: list[Sequence[float]] = []
+        self.runs: list[tuple[np.ndarray, int]] = []  # each one's summed agreement, and its length
+        self.confusion: Pairs = Counter()
         self.is_labelled, self.top5 = False, np.zeros(bundles)
         self.by_class = np.zeros((bundles, 3, classes), np.int64)
         self.class_images = np.zeros(classes, np.int64)
 
-    def add(self, seen: Seen) -> None:
+    def add(self, run: Sequence[Seen]) -> None:
+        self.runs.append((np.sum([seen.agreement for seen in run], 0), len(run)))
+        for seen in run:
+            self._add(seen)
+
+    def _add(self, seen: Seen) -> None:
         assert seen.counts is not None
         self.is_labelled = seen.truth is not None
-        self.counts += [seen.counts] * self.is_labelled
+        if self.is_labelled:
+            self.counts.append(seen.counts)
+            self.confusion.update(seen.confusion)
         self.agreement.append(seen.agreement)
         if seen.results[0].is_mask:
             self.by_class += seen.counts

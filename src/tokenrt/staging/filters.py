@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from tokenrt.preprocess import Resize, Size, crop_steps, letterbox_place, resize_steps
+from tokenrt.preprocess import Fit, Interpolation, Size, crop_steps, letterbox_place, resize_steps
 
 
 @dataclass(frozen=True)
@@ -57,21 +57,23 @@ class Filter:
         return Filter(np.pad(self.firsts, sides), np.pad(self.weights, ((0, 0), sides)))
 
 
-def frame_filters(given: Size, how: Resize, size: Size) -> list[tuple[Filter, Filter]]:
+def frame_filters(given: Size, fit: Fit, size: Size) -> list[tuple[Filter, Filter]]:
     """For each pass, the filter down the frame and the one across it."""
-    if how == "crop":
-        return _crop_filters(given, size)
-    inner, corner = letterbox_place(given, size) if how == "letterbox" else (size, (0, 0))
+    if fit.interpolation:
+        return _pillow_filters(given, fit, fit.interpolation, size)
+    inner, corner = letterbox_place(given, size) if fit.resize == "letterbox" else (size, (0, 0))
     down, across = _bilinear_steps([given, *resize_steps(given, inner)])
     return [(down.padded(corner[0], size[0]), across.padded(corner[1], size[1]))]
 
 
-def _crop_filters(given: Size, size: Size) -> list[tuple[Filter, Filter]]:
+def _pillow_filters(
+    given: Size, fit: Fit, kind: Interpolation, size: Size
+) -> list[tuple[Filter, Filter]]:
     """Pillow clips to 0 and 255 between its two axes, so they stay two passes."""
-    halvings, (left, top, right, bottom) = crop_steps(given, size)
+    halvings, (left, top, right, bottom) = crop_steps(given, fit, size)
     down, across = _bilinear_steps([given, *halvings])
-    lines, last_down = _bicubic(down.outputs, top, bottom, size[0]).cropped()
-    across = across.then(_bicubic(across.outputs, left, right, size[1]))
+    lines, last_down = _pillow(kind, down.outputs, top, bottom, size[0]).cropped()
+    across = across.then(_pillow(kind, across.outputs, left, right, size[1]))
     return [(down.only(lines), across), (last_down, _unchanged(size[1]))]
 
 
@@ -91,14 +93,18 @@ def _bilinear(length: int, outputs: int) -> Filter:
     return Filter.of(indices, np.array([1 - (place - first), place - first]), length)
 
 
-def _bicubic(length: int, start: float, end: float, outputs: int) -> Filter:
+def _pillow(kind: Interpolation, length: int, start: float, end: float, outputs: int) -> Filter:
     """Widened by the zoom, so that nothing aliases. Pillow takes the box in FP32."""
     zoom = float(np.float32(end) - np.float32(start)) / outputs
     centres, stretch = float(np.float32(start)) + (np.arange(outputs) + 0.5) * zoom, max(zoom, 1)
+    if kind == "nearest":
+        return Filter(centres.astype(int).clip(0, length - 1), np.ones((1, outputs)))
     first = np.floor(centres - 2 * stretch + 0.5).clip(0)
     indices = first + np.arange(2 * int(np.ceil(2 * stretch)) + 1)[:, None]
     x = np.abs(indices - centres + 0.5) / stretch
     weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (((x - 5) * x + 8) * x - 4))
+    if kind == "bilinear":
+        weights = np.maximum(1 - x, 0)
     weights *= (x < 2) & (indices < length)
     return Filter.of(indices, weights / weights.sum(0), length)
 

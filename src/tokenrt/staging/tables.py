@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenrt.paint import Paint
-from tokenrt.preprocess import Resize, Size, resize_mask
+from tokenrt.preprocess import Fit, Size, resize_mask
 from tokenrt.staging.filters import Filter, frame_filters
 
 HEADER = 8
@@ -45,11 +45,11 @@ def pitch_of(width: int, channels: int) -> int:
 
 
 @lru_cache(64)
-def resize_plan(shape: Shape, how: Resize, size: Size) -> tuple[Box, list[Pass]]:
+def resize_plan(shape: Shape, fit: Fit, size: Size) -> tuple[Box, list[Pass]]:
     """The part of the frame that is needed, and the passes from it to the network's input."""
-    (down, across), *later = frame_filters(shape[:2], how, size)
+    (down, across), *later = frame_filters(shape[:2], fit, size)
     box = slice(0, shape[0]), slice(0, shape[1])
-    if how == "crop":
+    if fit.interpolation:
         (lines, down), (columns, across) = down.cropped(), across.cropped()
         box = lines, columns
     pairs, width, channels = [(down, across), *later], box[1].stop - box[1].start, shape[2]
@@ -57,7 +57,7 @@ def resize_plan(shape: Shape, how: Resize, size: Size) -> tuple[Box, list[Pass]]
     for at, (down, across) in enumerate(pairs, 1):
         out_pitch = 3 * across.outputs if at == len(pairs) else pitch_of(across.outputs, 3)
         layout = (pitch_of(width, channels), channels, out_pitch)
-        is_bilinear = how != "crop" and max(len(down.weights), len(across.weights)) <= 2
+        is_bilinear = not fit.interpolation and max(len(down.weights), len(across.weights)) <= 2
         passes.append(_resize_pass(down, across, layout, OPENCV if is_bilinear else EXACT))
         width, channels = across.outputs, 3
     return box, passes

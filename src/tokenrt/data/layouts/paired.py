@@ -75,14 +75,15 @@ def _colour_bytes(listed: ListedClass, file: Path) -> bytes:
 
 def _check_counts_from_zero(file: Path, listed: list[ListedClass], masks: Sequence[Path]) -> None:
     """With no numbers in the file and no 0 in any mask, its first line may be 0 or 1."""
-    if listed[0].number is not None or plain(listed[0].name) in {*VOID_NAMES, "background"}:
+    first = listed[0]
+    if first.number is not None or first.colour or plain(first.name) in {*VOID_NAMES, "background"}:
         return
     for drawing in map(read_drawing, masks):
         if drawing.indices is None or 0 in drawing.indices:
             return
     raise TokenrtError(
         f"No mask holds 0, so the classes in {file} may count from 0 or from 1. "
-        f"Begin each of its lines with its number, as `1 {listed[0].name}`."
+        f"Begin each of its lines with its number, as `1 {first.name}`."
     )
 
 

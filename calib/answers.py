@@ -1,0 +1,45 @@
+"""A graph's answers at a precision, worked out as a report works them out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenrt.backends.cpu import CpuBackend
+from tokenrt.bundle import Precision
+from tokenrt.calib.lower import lower
+from tokenrt.calib.record import Calibration
+from tokenrt.console import progress
+from tokenrt.data.metrics import agreement, answer_of
+from tokenrt.parallel import in_parallel
+from tokenrt.result import ResultMaker
+
+
+@dataclass(frozen=True)
+class Answerer:
+    backend: CpuBackend
+    results: ResultMaker
+
+    @classmethod
+    def at(
+        cls, rewritten: bytes, results: ResultMaker, precision: Precision, calibration: Calibration
+    ) -> "Answerer":
+        return cls(CpuBackend(lower(rewritten, precision, calibration).model, True), results)
+
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        """A prepared image's class, or its class map."""
+        name = "mask" if "mask" in self.backend.outputs else "logits"
+        output = self.backend.run(image[None], [name])[name][0]
+        return answer_of(self.results(output, image.shape[:2]))
+
+
+def describe_agreement(
+    rewritten: bytes, results: ResultMaker, calibration: Calibration, images: np.ndarray
+) -> str:
+    fp32 = Answerer.at(rewritten, results, "fp32", calibration)
+    int8 = Answerer.at(rewritten, results, "int8", calibration)
+    shares = in_parallel(lambda image: agreement(int8(image), fp32(image)), images)
+    share = np.mean(list(progress(shares, "comparing with FP32", len(images))))
+    return (
+        f"INT8's agreement with FP32 is {share:.2%} on the {len(images)} calibration images. "
+        "A report measures it on others."
+    )

@@ -1,0 +1,62 @@
+"""Tells when a reference's own answers are wrong, so that no drop from it means anything."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenrt.data.classes import VOID
+from tokenrt.preprocess import resize_mask
+
+Pairs = Counter[tuple[int, int]]  # pixels or images, by their true class and their answer
+
+MOSTLY = 0.7
+FEWEST_OF_A_CLASS = 5  # pixels or images, to say where its answers go
+LEAST_SKILL = 0.1  # the share of the way from guessing to being always right
+
+
+def confusion_of(answer: np.ndarray, truth: np.ndarray) -> Pairs:
+    if not truth.ndim:
+        return Counter([(int(truth), int(answer))])
+    labelled = truth != VOID
+    codes = truth[labelled].astype(np.int32) << 8 | resize_mask(answer, truth.shape)[labelled]
+    counts = np.bincount(codes)
+    return Counter({divmod(int(code), 256): int(counts[code]) for code in np.flatnonzero(counts)})
+
+
+def why_wrong(pairs: Pairs, labels: Sequence[str]) -> str | None:
+    """The evidence and the likely cause; None if the answers are plausible."""
+    answers: defaultdict[int, Counter[int]] = defaultdict(Counter)
+    for (truth, answer), count in pairs.items():
+        answers[truth][answer] += count
+    if not answers:
+        return None
+    if moved := _renumbered(answers):
+        truth, answer = moved[0]
+        cause = "The model's LABELS are probably in another order than its outputs"
+        if len(steps := {answer - truth for truth, answer in moved}) == 1 and steps <= {-1, 1}:
+            cause = "The data's classes or the model's LABELS are probably numbered one off"
+        return f"it answers {labels[answer]!r} for most of what is {labels[truth]!r}. {cause}"
+    recall = np.mean([own[truth] / own.total() for truth, own in answers.items()])
+    chance = 1 / max(2, len({each for pair in pairs for each in pair}))
+    if recall >= chance + LEAST_SKILL * (1 - chance):
+        return None
+    return (
+        f"it finds {recall:.0%} of each class on average, which is about what guessing gives. "
+        "Check the model's MEAN, STD and LABELS, and the data's classes with `tokenrt data`"
+    )
+
+
+def _renumbered(answers: dict[int, Counter[int]]) -> list[tuple[int, int]]:
+    """Classes that are mostly answered as one other, which in turn is answered as a third.
+
+    A weak model also loses classes, but to a common one that it does find.
+    """
+    goes_to = {}
+    for truth, own in answers.items():
+        ((answer, count),) = own.most_common(1)
+        if answer != truth and count >= MOSTLY * own.total() and count >= FEWEST_OF_A_CLASS:
+            goes_to[truth] = answer
+    takers = Counter(goes_to.values())
+    moved = {truth: answer for truth, answer in goes_to.items() if takers[answer] == 1}
+    return sorted((truth, answer) for truth, answer in moved.items() if answer in moved)
