@@ -67,10 +67,10 @@ def compare(name: str, calib: Path, data: Path, most: int | None = None) -> Tabl
         answers = {
             title: each if each.ndim == 2 else each.argmax() for title, each in outputs.items()
         }
-        for title, output in outputs.items():
-            differing[title] += 100 * float(np.mean(answers[title] != answers["FP32"])) / len(items)
+        for title, answer in answers.items():
+            differing[title] += 100 * float(np.mean(answer != answers["FP32"])) / len(items)
             if truth is not None:
-                counts[title].append(metrics.count(output, truth, len(ours.labels)))
+                counts[title].append(metrics.count(np.asarray(answer), truth, len(ours.labels)))
     rows = [
         {
             "": title,

@@ -95,16 +95,16 @@ class Scorer:
 
 
 def search(scorer: Scorer, ranked: Calibration, probe: Tolerances, budget: float) -> Calibration:
-    """Searches on the first part of the images, and confirms on the other two.
+    """Having no fallback is tried first, on all the images, since no image was used to choose it.
 
-    If the second part refutes the choice, the search goes on with it, and the last part alone
-    confirms. So the verdict never rests on images that the search has seen.
+    Otherwise it searches on the first part, and confirms on the other two. If the second part
+    refutes the choice, the search goes on with it, and the last part alone confirms.
     """
     opened, layers = open_with_layers(scorer.rewritten)
     order = by_harm(ranked, Costs(opened, layers))
     int8 = {name: replace(ranked.choices[name], precision="int8") for name in order}
     choices = ranked.choices | int8  # stored choices already have a fallback
-    _check_enough(scorer, range(1, 3), budget)
+    _check_enough(scorer, range(3), budget)
 
     def falling_back(count: int) -> Calibration:
         return ranked.choosing(with_fp16_fallback(choices, order[:count]))
@@ -116,7 +116,11 @@ def search(scorer: Scorer, ranked: Calibration, probe: Tolerances, budget: float
         margin = max(scorer.expected_spread(high - found, seen, unseen), budget / 3)
         return max(found, 0) + margin <= budget and probe.can_tell(calibration)
 
+    fastest = replace(falling_back(0), custom=True)
+    if probe.can_tell(fastest) and scorer.drop(fastest, range(3))[2] <= budget:
+        return confirm(scorer, fastest, budget)
     seen, unseen = range(1), range(1, 3)
+    _check_enough(scorer, unseen, budget)
     count = fewest(len(order), lambda count: holds(count, seen, unseen))
     if count < len(order) and not holds(count, range(1, 2), unseen):
         seen, unseen = range(2), range(2, 3)

@@ -140,11 +140,11 @@ def test_too_few_images_do_not_meet_a_budget(tiny, common, engine, tmp_path):
 def test_a_budget_checks_edits_and_labels_and_its_images_are_not_reported_on(
     tiny, common, engine, tmp_path
 ):
-    data = write_masks(tiny, tmp_path, 45)
+    data = write_masks(tiny, tmp_path, 60)
     given = {"calib": common / "photos", "data": data}
-    path = engine(common / "vt.onnx", max_drop=30, **given) / "precision.json"
+    path = engine(common / "vt.onnx", max_drop=0.27, **given) / "precision.json"
     report = make_report([tiny("vt", "fp32").folder, path.parent], data, tmp_path / "out")
-    assert report.images == 30
+    assert report.images == 60 - len(read_calibration(path).searched) < 60
     path.write_text(path.read_text().replace('"int8"', '"fp16"', 1))
     notes = open_bundle(engine(common / "vt.onnx", max_drop=30, **given)).manifest.notes
     assert "within MAX_DROP=30" in notes[-1]

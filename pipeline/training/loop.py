@@ -225,6 +225,7 @@ def _validate(network: Network, dataset: Dataset, device: torch.device) -> float
         pixels = torch.tensor(preprocess(image, network.spec.fit, network.size), device=device)
         logits = network.module(normalise(pixels[None]))
         if truth.ndim:
-            logits = F.interpolate(logits, network.size, mode="bilinear").argmax(1)
-        counts.append(metrics.count(logits[0].cpu().numpy(), truth, len(network.labels)))
+            logits = F.interpolate(logits, network.size, mode="bilinear")
+        answer = logits.argmax(1)[0].cpu().numpy()
+        counts.append(metrics.count(answer, truth, len(network.labels)))
     return metrics.score(np.stack(counts))
