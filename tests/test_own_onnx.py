@@ -13,10 +13,13 @@ from PIL import Image
 
 import tokenrt
 from tokenrt import TokenrtError
+from tokenrt.options import BuildOptions
 from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.imagenet import imagenet_labels
 from tokenrt.pipeline.models.network import new_network
-from tokenrt.pipeline.models.weights import load_network, stored_tensors
+from tokenrt.pipeline.models.weights import stored_tensors
+from tokenrt.pipeline.request import resolve
+from tokenrt.pipeline.stages.graphs import export_graph
 
 ORANGE = np.full((70, 90, 3), (51, 102, 204), np.uint8)
 RGB = np.array([0.8, 0.4, 0.2])
@@ -60,6 +63,13 @@ ULTRALYTICS = {"author": "Ultralytics", "task": "classify", "imgsz": "[64, 64]"}
 # Metadata, files beside it, what orange becomes, and the size (width, height) before the crop.
 EXPORTS = {
     "vit": ({}, processor("ViT", size=64, **HALVES), 2 * RGB - 1, (64, 64), BILINEAR),
+    "no processor named": (
+        {},
+        {"preprocessor_config": {"size": 64}, "config": {"model_type": "vit"}},
+        2 * RGB - 1,
+        (64, 64),
+        BILINEAR,
+    ),
     "deit": ({}, processor("DeiT", size=72, crop_size=64), 2 * RGB - 1, (72, 72), BICUBIC),
     "resnet": (
         {},
@@ -153,10 +163,11 @@ def test_a_thousand_classes_are_imagenets_only_on_evidence(engine, tmp_path):
 
 
 @pytest.mark.parametrize(("data_set", "first"), [("IMNET", "n01440764"), ("INAT", "class 0")])
-def test_a_checkpoint_names_its_data_set(tmp_path, build, data_set, first):
+def test_a_checkpoint_names_its_data_set(tmp_path, data_set, first):
     state = stored_tensors(new_network(MODELS["ceit_t"], [""] * 1000, (32, 32)))
     torch.save({"model": state, "args": argparse.Namespace(data_set=data_set)}, tmp_path / "c.pth")
-    assert load_network(MODELS["ceit_t"], tmp_path / "c.pth").labels[0].startswith(first)
+    source = resolve(BuildOptions("ceit_t", weights=str(tmp_path / "c.pth"))).source
+    assert export_graph(source).labels[0].startswith(first)
 
 
 @pytest.mark.parametrize(

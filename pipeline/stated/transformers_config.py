@@ -45,6 +45,14 @@ DEFAULTS: dict[str, Settings] = {
     "Segformer": _IMAGENET | _SQUARE | {"size": 512, "resample": 2, "do_center_crop": False},
     "DPT": _HALF | _SQUARE | {"size": 384, "resample": 3, "do_center_crop": False},
 }
+# For older files, which do not name their processor.
+BY_MODEL_TYPE = {
+    **{kind.lower(): kind for kind in DEFAULTS},
+    **dict.fromkeys(("swin", "swinv2"), "ViT"),
+    **dict.fromkeys(("resnet", "regnet", "cvt", "convnextv2"), "ConvNext"),
+    "dinov2": "Bit",
+    "upernet": "Segformer",
+}
 
 
 def from_transformers(folder: Path) -> Stated:
@@ -60,6 +68,7 @@ def from_transformers(folder: Path) -> Stated:
     with understanding(path):
         name = given.get("image_processor_type") or given.get("feature_extractor_type", "")
         kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", name)
+        kind = kind or BY_MODEL_TYPE.get(model.get("model_type", "").replace("_", ""), "")
         settings = DEFAULTS.get(kind, {}) | given
         resizing, size = _resizing(kind, settings, path)
         return Stated(_normalisation(kind, settings, path), resizing, size).or_else(of_model)
