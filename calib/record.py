@@ -67,6 +67,9 @@ class Calibration:
     def choosing(self, choices: Choices) -> "Calibration":
         return replace(self, choices=choices)
 
+    def without_measurements(self) -> "Calibration":
+        return Calibration(choices=self.choices, keep_fp32=self.keep_fp32, searched=self.searched)
+
     @property
     def choices_digest(self) -> str:
         return digest(msgspec.json.encode(self.choices, order="sorted"))

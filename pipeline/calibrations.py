@@ -48,7 +48,8 @@ def ready_calibration(
                 f"The ranges in {options.policy} are of other weights. Add CALIB to measure new "
                 "ones and keep its choices."
             )
-        return replace(policy, custom=True, policy=policy.choices_digest)
+        # Its verdict is dropped, since the file may have been edited after it was measured.
+        return replace(policy, custom=True, verdict="", policy=policy.choices_digest)
     if previous and previous.custom and previous.weights == source.weights.digest:
         return previous
     if stored := source.stored_ranges():

@@ -1,7 +1,7 @@
 """The user's options, checked and resolved. Free of torch, so an unchanged build is quick."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -176,7 +176,7 @@ def _onnx_source(options: BuildOptions, path: Path) -> ModelSource:
         weights,
         parse_size(options.size),
         _labels(options.labels),
-        _normalisation(options, known),
+        replace(_normalisation(options, known), is_bgr=bool(stated.is_bgr)),
         options.task,
         output,
         stated,
@@ -212,7 +212,7 @@ def _normalisation(options: BuildOptions, stated: Normalisation | None) -> Norma
         raise TokenrtError(f"STD is {options.std}; it must be above 0.")
     if stated and not (options.mean or options.std):
         return stated
-    return Normalisation.of(mean, std, "MEAN and STD", bool(stated and stated.is_bgr))
+    return Normalisation.of(mean, std, "MEAN and STD")
 
 
 def _triple(name: str, text: str, imagenet: tuple[float, ...]) -> tuple[float, ...]:

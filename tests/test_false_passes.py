@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import cv2
 import numpy as np
@@ -14,6 +15,7 @@ from tokenrt import TokenrtError
 from tokenrt.benchmarks.video import write_clip
 from tokenrt.bundle import PROBE, open_bundle
 from tokenrt.calib.record import read_calibration
+from tokenrt.data.confusion import why_wrong
 from tokenrt.pipeline.request import ModelSource
 from tokenrt.pipeline.stages import calibrate
 from tokenrt.probe import Probe
@@ -110,6 +112,24 @@ def test_a_reference_that_is_wrong_gives_no_pass(engine, tmp_path, masks, cause)
     assert report.verdict == report.rows[1].verdict == "wrong reference" and cause in report.summary
     with pytest.raises(TokenrtError, match=cause):
         make_report(folders, data, tmp_path / "out", max_drop=1)
+
+
+def test_a_reference_that_finds_only_background_is_wrong():
+    pairs = Counter({(0, 0): 9000, (2, 1): 1000})
+    assert "nothing but the commonest class" in why_wrong(pairs, ["background", "dog", "cat"])
+    weak = Counter({(0, 0): 9000, (1, 1): 500, (1, 0): 400, (2, 0): 90, (2, 2): 10})
+    assert why_wrong(weak, ["background", "dog", "cat"]) is None
+
+
+def test_a_policy_keeps_its_fp32_nodes_under_calib_and_not_its_verdict(
+    tiny, common, engine, tmp_path
+):
+    record = json.loads((tiny("vt", "int8").folder / "precision.json").read_text())
+    (policy := tmp_path / "p.json").write_text(json.dumps(record | {"wide": ["a"]}))
+    for calib in (None, common / "photos"):
+        built = engine(common / "vt.onnx", policy=policy, calib=calib)
+        kept = read_calibration(built / "precision.json")
+        assert (kept.keep_fp32, kept.verdict) == (["a"], "")
 
 
 def test_agreeing_on_nothing_is_no_pass(engine, tmp_path):

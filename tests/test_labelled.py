@@ -55,6 +55,11 @@ def test_a_split_in_which_nothing_is_drawn_has_no_labels(tmp_path, layout, erase
     assert labelled_splits(tmp_path) == {"train": True, "val": False}
 
 
+def test_blank_masks_are_no_labels_even_with_no_other_split(tmp_path):
+    one_pair(tmp_path / "test", 0 * mask_of(0), "classes.txt", "\n".join(NAMES))
+    assert labelled_splits(tmp_path) == {"test": False}
+
+
 def test_a_cityscapes_test_split_with_real_labels_has_them(tmp_path):
     for folder in list(written("cityscapes", tmp_path).glob("*/val")):
         folder.rename(folder.with_name("test"))
@@ -76,6 +81,8 @@ def one_pair(root, mask, name, classes):
         "Pixel Value,Class,Notes\n0,background,\n1,road,wet\n2,car,",
         "#classes\nbackground\nroad\ncar",
         "Class name\nbackground\nroad\ncar",
+        "Classes:\nbackground\nroad\ncar",
+        "name,color\nbackground,#000000\nroad,#aa0000\ncar,#0000aa",
         "name;class_id\ncar;2\nroad;1\nbackground;0",
         ",name\n0,background\n1,road\n2,car",
         "index name\n0 background\n1 road\n2 car",

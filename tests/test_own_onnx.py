@@ -187,6 +187,19 @@ def test_labels_has_every_form_of_a_file_of_classes(engine, tmp_path, name, text
     assert model.labels == ["dark", "bright"]
 
 
+@pytest.mark.parametrize("text", ["0 fingers\n1 fingers", "50 cent\n1 euro", "cat,120\ndog,30"])
+def test_numbers_that_may_be_part_of_the_names_are_refused(engine, tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    with pytest.raises(TokenrtError, match="may be part of the names"):
+        engine(brightness(tmp_path / "m.onnx", mean="0.5", std="1"), labels="a.txt")
+
+
+def test_a_stated_channel_order_holds_for_the_users_own_mean(engine, tmp_path):
+    path = echo(tmp_path / "m.onnx", **{"Image.BitmapPixelFormat": "Bgr8"})
+    model = engine(path, {"config": {"architecture": "unet", "input_size": 64}}, mean=0, std=1)
+    np.testing.assert_allclose(model.predict(ORANGE).logits, RGB[::-1], atol=1e-4)
+
+
 def test_a_multi_label_config_gives_each_class_its_own_probability(engine, tmp_path):
     beside = {"config": {"problem_type": "multi_label_classification"}}
     result = engine(echo(tmp_path / "m.onnx", mean="0", std="1"), beside).predict(ORANGE)
@@ -216,7 +229,7 @@ def test_a_bundle_that_was_copied_into_the_old_one_is_not_passed_over(tiny, tmp_
     old = shutil.copytree(tiny("vt", "fp16").folder, tmp_path / "bundle")
     shutil.copytree(tiny("vt", "fp16").folder, old / "backup", copy_function=shutil.copy)
     tokenrt.load(old)
-    shutil.copytree(tiny("vt", "fp32").folder, old / "streets", copy_function=shutil.copy)
+    shutil.copytree(tiny("vt", "fp32").folder, old / "streets")
     with pytest.raises(TokenrtError, match="holds a newer bundle, streets"):
         tokenrt.load(old)
 

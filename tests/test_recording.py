@@ -133,7 +133,7 @@ def test_a_camera_that_hangs_while_opening_delays_no_other(model, clip, monkeypa
 def bursts(monkeypatch):
     """Makes `http://camera/` a stream of 20 frames a second, sent so many at a time."""
 
-    def serve(*lengths):
+    def serve(*lengths, has_time_stamps=True):
         def pictures():
             start, sent = time.monotonic(), 0
             for length in lengths:
@@ -144,7 +144,7 @@ def bursts(monkeypatch):
                 )
 
         feed = Feed(pictures(), lambda: None, 20, None)
-        vars(feed)["has_time_stamps"] = True
+        vars(feed)["has_time_stamps"] = has_time_stamps
         feeds = iter([feed])
         monkeypatch.setattr(sources, "open_network", lambda *_: next(feeds, None))
         return sum(lengths)
@@ -157,6 +157,37 @@ def test_a_model_that_keeps_up_sees_every_frame_of_a_burst(model, bursts, tmp_pa
     run(taking(0.01, model), "http://camera/", outputs, lambda frame, _: frame.index < count - 1)
     assert len(lines(outputs.results)) >= 0.9 * count
     assert np.median(np.diff(times_in(outputs.out))) == pytest.approx(0.05, abs=0.001)
+
+
+def test_bursts_with_no_time_stamps_are_kept_once_the_first_has_shown_their_rate(model, bursts):
+    count, seen = bursts(15, 15, 15, has_time_stamps=False), []
+    run(
+        taking(0.01, model),
+        "http://camera/",
+        None,
+        lambda f, _: seen.append(1) or f.index < count - 1,
+    )
+    assert len(seen) >= 28
+
+
+def test_a_disk_that_deleting_does_not_free_keeps_its_recordings(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 0))
+    for at in range(1, 101):
+        (tmp_path / f"r.segment-{at:06d}.jsonl").write_bytes(bytes(5000))
+    run(model, moving_scene((48, 80), 60), Outputs(results=tmp_path / "r.jsonl", keep=10**9))
+    assert len(list(tmp_path.iterdir())) > 85
+
+
+def test_a_reader_that_stalls_does_not_hold_up_the_stop_of_a_file(bundle, spawn, clip):
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    service = spawn(*VIDEO, bundle, "--source", clip, "--masks=-", stdout=writing)
+    os.read(reading, 1)
+    time.sleep(0.5)
+    assert service.poll() is None  # a descriptor that does not block is waited for all the same
+    service.terminate()
+    assert service.wait(15)
+    os.close(reading), os.close(writing)
 
 
 def test_a_model_that_does_not_keep_up_skips_a_backlog(model, bursts):
@@ -193,13 +224,13 @@ def test_keep_deletes_only_what_was_written(model, tmp_path, named):
     outputs = Outputs(tmp_path / "frames", keep=10**6)
     run(model, source, outputs, limit=2)
     first = tmp_path / "frames" / "segment-000001"
-    mine = [first / name for name in ("000001.png", "best.jpg", "notes/000001.jpg")]
+    mine = [first / name for name in ("000001.png", "20260104.jpg", "notes/000001.jpg")]
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     for _ in range(2):
         run(model, source, outputs)
-    assert sorted(path for path in first.rglob("*") if path.is_file()) == mine
+    assert sorted(path for path in first.rglob("*") if path.is_file()) == sorted(mine)
     assert not (tmp_path / "frames" / "segment-000002").exists()
 
 

@@ -160,7 +160,7 @@ def test_labels_that_repeat_are_one_class(tiny, tmp_path):
     data = write_masks(tiny, tmp_path, 2)
     assert any(cv2.imread(str(each)).any() for each in (data / "masks").iterdir())
     for path in (data / "masks").iterdir():
-        cv2.imwrite(str(path), 0 * cv2.imread(str(path), 0))
+        cv2.imwrite(str(path), 1 - cv2.imread(str(path), 0))
     assert make_report([folder], data, tmp_path / "out").rows[0].score == 100
 
 

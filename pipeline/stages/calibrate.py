@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenrt.bundle import Precision
 from tokenrt.calib.images import MOST, Sample, sample_images
 from tokenrt.calib.overflow import overflowing_nodes
-from tokenrt.calib.record import Calibration, Choices
+from tokenrt.calib.record import Calibration
 from tokenrt.calib.tolerance import Tolerances
 from tokenrt.console import say
 from tokenrt.data.datasets import Dataset
@@ -32,7 +32,7 @@ def calibrate(
     precision: Precision,
     framing: Framing,
     calib: HashedPath | None,
-    choices: Choices | None,
+    given: Calibration | None,  # what POLICY chose
     budget: Budget | None,
 ) -> Calibration:
     fit = framing.fit(graph.task)
@@ -46,10 +46,16 @@ def calibrate(
     if not (sample or budget):  # random weights
         return policy.rough_calibration(graph.content, probe_images(graph.size)[:4])
     probe = Tolerances.measured(graph.content, graph.size)
-    if sample and choices is not None:
+    if sample and given:
         say("  Keeping the choices in POLICY.")
-        measured = policy.sound_calibration(graph.content, sample.images, probe).choosing(choices)
-        measured = replace(measured, custom=True, policy=measured.choices_digest)
+        measured = policy.sound_calibration(graph.content, sample.images, probe)
+        measured = replace(
+            given,
+            ranges=measured.ranges,
+            keep_fp32=sorted({*given.keep_fp32, *measured.keep_fp32}),
+            custom=True,
+            policy=given.choices_digest,
+        )
     elif budget:
         return _search(graph, fit, sample, budget, probe)
     else:

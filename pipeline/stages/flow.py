@@ -30,7 +30,7 @@ def calibrated(request: Request, graph: Stage[Graph]) -> Stage[Calibration]:
         request.precision,
         request.framing,
         options.calib and HashedPath(options.calib, sample_key),
-        options.policy and read_calibration(options.policy).choices,
+        options.policy and read_calibration(options.policy).without_measurements(),
         _budget(request),
         keep_in=request.work,
     )

@@ -26,12 +26,12 @@ class Normalisation:
     is_bgr: bool = False  # the order of the network's channels
 
     @classmethod
-    def of(cls, mean: Any, std: Any, origin: object, is_bgr: bool = False) -> "Normalisation":
+    def of(cls, mean: Any, std: Any, origin: object) -> "Normalisation":
         """From one number or three for each."""
         mean, std = (np.broadcast_to(np.array(each, float), 3) for each in (mean, std))
         if not (np.isfinite([mean, std]).all() and std.min() > 0):
             raise ValueError(f"a mean of {mean} and a deviation of {std}")
-        return cls(tuple(mean.round(9).tolist()), tuple(std.round(9).tolist()), str(origin), is_bgr)
+        return cls(tuple(mean.round(9).tolist()), tuple(std.round(9).tolist()), str(origin))
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Stated:
     size: Size | None = None  # for a file that takes any
     names: Names | None = None
     is_multi_label: bool | None = None
+    is_bgr: bool | None = None  # it holds whoever gives the normalisation
 
     def or_else(self, other: "Stated") -> "Stated":
         unknown = [each.name for each in fields(self) if getattr(self, each.name) is None]

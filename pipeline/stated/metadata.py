@@ -32,7 +32,8 @@ def from_metadata(metadata: dict[str, str], path: Path) -> Stated:
         names = Names.of(listed, path)
         if texts.get("author") == "Ultralytics":
             return _from_ultralytics(texts, names, path)
-        return Stated(_normalisation(texts, path), names=names)
+        is_bgr = texts.get("image.bitmappixelformat", "").lower() == "bgr8"
+        return Stated(_normalisation(texts, is_bgr, path), names=names, is_bgr=is_bgr or None)
 
 
 def _from_ultralytics(texts: dict[str, str], names: Names | None, path: Path) -> Stated:
@@ -52,17 +53,17 @@ def _from_ultralytics(texts: dict[str, str], names: Names | None, path: Path) ->
     return Stated(Normalisation.of(0, 1, origin), resizing, size, names)
 
 
-def _normalisation(texts: dict[str, str], path: Path) -> Normalisation | None:
-    is_bgr = texts.get("image.bitmappixelformat", "").lower() == "bgr8"
+def _normalisation(texts: dict[str, str], is_bgr: bool, path: Path) -> Normalisation | None:
     origin = f"the metadata in {path}"
     for prefix in ("", "image_", "standardization_"):
         mean, std = (_literal(texts.get(prefix + key)) for key in ("mean", "std"))
         # Larger values are for pixels in 0 to 255, and such models are as often BGR as RGB.
         if mean is not None and std is not None and np.abs(np.r_[mean, std]).max() <= 2:
-            return None if is_bgr else Normalisation.of(mean, std, origin)
+            is_order_unclear = is_bgr and np.ptp(mean) + np.ptp(std) > 0
+            return None if is_order_unclear else Normalisation.of(mean, std, origin)
     pixel_range = PIXEL_RANGES.get(texts.get("image.nominalpixelrange", "").lower())
     if pixel_range and texts.get("image.bitmappixelformat", "").lower() in ("rgb8", "bgr8"):
-        return Normalisation.of(*pixel_range, origin, is_bgr)
+        return Normalisation.of(*pixel_range, origin)
     return None
 
 

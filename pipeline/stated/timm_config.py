@@ -18,7 +18,7 @@ from tokenrt.pipeline.stated.facts import (
 
 def from_timm(folder: Path) -> Stated:
     config = read_config(path := folder / "config.json")
-    if "architecture" not in config:
+    if "architecture" not in config or not {"pretrained_cfg", "crop_pct"} & set(config):
         return Stated()
     with understanding(path):
         # The top level describes the model as it was saved. Older files have only that level.

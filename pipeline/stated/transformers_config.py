@@ -71,7 +71,9 @@ def from_transformers(folder: Path) -> Stated:
         kind = kind or BY_MODEL_TYPE.get(model.get("model_type", "").replace("_", ""), "")
         settings = DEFAULTS.get(kind, {}) | given
         resizing, size = _resizing(kind, settings, path)
-        return Stated(_normalisation(kind, settings, path), resizing, size).or_else(of_model)
+        is_bgr = settings.get("do_flip_channel_order")
+        of_input = Stated(_normalisation(kind, settings, path), resizing, size, is_bgr=is_bgr)
+        return of_input.or_else(of_model)
 
 
 def _normalisation(kind: str, settings: Settings, path: Path) -> Normalisation | None:
@@ -86,8 +88,7 @@ def _normalisation(kind: str, settings: Settings, path: Path) -> Normalisation |
     is_rescaled = settings.get("do_rescale", True)
     scale = 255 * settings.get("rescale_factor", 1 / 255) if is_rescaled else 255
     offset = 1 if is_rescaled and settings.get("rescale_offset") else 0
-    is_bgr = bool(settings.get("do_flip_channel_order"))
-    return Normalisation.of((mean + offset) / scale, std / scale, path, is_bgr)
+    return Normalisation.of((mean + offset) / scale, std / scale, path)
 
 
 def _resizing(kind: str, settings: Settings, path: Path) -> tuple[Resizing | None, Size | None]:

@@ -137,7 +137,7 @@ def open_bundle(folder: Path | str) -> Bundle:
 def _refuse_nested(manifest: Path) -> None:
     """`cp -r new old` puts the new bundle inside the old one, whose weights would then run on."""
     for inner in manifest.parent.glob(f"[!.]*/{MANIFEST}"):
-        is_newer = inner.stat().st_mtime >= manifest.stat().st_mtime
+        is_newer = inner.stat().st_ctime >= manifest.stat().st_ctime  # a copy may keep its mtime
         if is_newer and inner.with_name(PROBE).exists() and not filecmp.cmp(inner, manifest, False):
             raise TokenrtError(
                 f"{manifest.parent} holds a newer bundle, {inner.parent.name}, as `cp -r` into an "

@@ -35,13 +35,14 @@ _LINE_FORMS = [
 ]
 _COLUMN_TITLES = {
     "number": r"((class|label|category|pixel|mask) ?)?(id|idx|index|value|number|no\.?)|",
-    "name": r"((class|label|category) ?)?names?|class(es)?|labels?|categor(y|ies)",
+    "name": r"(list of )?(((class|label|category) ?)?names?|class(es)?|labels?|categor(y|ies))"
+    r"( list)?:?",
     "r": "r|red",
     "g": "g|green",
     "b": "b|blue",
 }
-# A comment, Excel's line that names the separator, or an empty row. `#ff0000` is a name.
-_NO_CLASS = re.compile(r"#(?![0-9a-fA-F]{6}\b).*|sep=.?|[\s,;]*")
+# A comment, Excel's line that names the separator, or an empty row. `#8` and `#ff0000` are names.
+_NO_CLASS = re.compile(r"#(?![0-9]|[0-9a-fA-F]{6}\b).*|sep=.?|[\s,;]*")
 _STRUCTURED = (".json", ".yaml", ".yml")
 _NAMES_KEYS = ("names", "id2label", "label_map", "labels", "label_names")
 
@@ -64,11 +65,12 @@ def read_labels(path: Path) -> list[str]:
     """The names in the order of a network's outputs: by their numbers, or else as listed."""
     classes = sorted(read_classes(path), key=lambda each: each.number or 0)
     names = [each.name for each in classes]
-    are_indices = [each.number for each in classes] == list(range(len(classes)))
-    if classes[0].number is not None and not are_indices and len(set(names)) < len(names):
+    numbers = [each.number for each in classes if each.number is not None]
+    are_values = numbers[:1] == [0] or numbers == list(range(1, len(numbers) + 1))
+    if numbers and not (are_values and len(set(names)) > 0.75 * len(names)):
         raise TokenrtError(
-            f"The numbers in {path} may be part of the names, as in `30 km/h`. "
-            "Begin each line with its class's index, from 0."
+            f"The numbers in {path} may be part of the names, as in `30 km/h`. Begin each line "
+            "with its class's index from 0, or list names that have no numbers."
         )
     return names
 
@@ -127,7 +129,8 @@ def _parse(lines: list[str], path: Path) -> list[ListedClass]:
                 "or begin each line with its class's index, from 0."
             )
         return _without_header(lines[1:], path)
-    if "name" not in columns or len(list(filter(None, columns))) < 2:
+    is_header = "name" in columns and not any(title.isdecimal() for title in titles)
+    if not is_header or (separator is None and len(list(filter(None, columns))) < 2):
         return _without_header(lines, path)
     if separator is None:  # spaces also part the words of a name, so the lines' form decides
         return _without_header(lines[1:], path)

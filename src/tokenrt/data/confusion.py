@@ -39,6 +39,11 @@ def why_wrong(pairs: Pairs, labels: Sequence[str]) -> str | None:
         return f"it answers {labels[answer]!r} for most of what is {labels[truth]!r}. {cause}"
     recall = np.mean([own[truth] / own.total() for truth, own in answers.items()])
     chance = 1 / max(2, len({each for pair in pairs for each in pair}))
+    if len(answers) > 1 and _recall_of_the_rest(answers) < LEAST_SKILL:
+        return (
+            "it finds almost nothing but the commonest class. Check the model's MEAN, STD and "
+            "LABELS, and the data's classes with `tokenrt data`"
+        )
     if recall >= chance + LEAST_SKILL * (1 - chance):
         return None
     return (
@@ -52,11 +57,22 @@ def _renumbered(answers: dict[int, Counter[int]]) -> list[tuple[int, int]]:
 
     A weak model also loses classes, but to a common one that it does find.
     """
-    goes_to = {}
+    goes_to, shares = {}, {}
     for truth, own in answers.items():
         ((answer, count),) = own.most_common(1)
-        if answer != truth and count >= MOSTLY * own.total() and count >= FEWEST_OF_A_CLASS:
-            goes_to[truth] = answer
+        if answer != truth and 2 * count > own.total() and count >= FEWEST_OF_A_CLASS:
+            goes_to[truth], shares[truth] = answer, count / own.total()
     takers = Counter(goes_to.values())
     moved = {truth: answer for truth, answer in goes_to.items() if takers[answer] == 1}
-    return sorted((truth, answer) for truth, answer in moved.items() if answer in moved)
+    return sorted(
+        (truth, answer)
+        for truth, answer in moved.items()
+        if answer in moved
+        and (moved[answer] == truth or min(shares[truth], shares[answer]) >= MOSTLY)
+    )
+
+
+def _recall_of_the_rest(answers: dict[int, Counter[int]]) -> float:
+    """The mean over all classes but the commonest, which in a mask is usually the background."""
+    rest = sorted(answers, key=lambda truth: answers[truth].total())[:-1]
+    return float(np.mean([answers[truth][truth] / answers[truth].total() for truth in rest]))

@@ -24,7 +24,7 @@ def make_report(
     """Writes the report, and then raises unless it shows every drop to be within `max_drop`."""
     check_max_drop(max_drop)
     bundles = [open_bundle(each) for each in dict.fromkeys(Path(x).resolve() for x in folders)]
-    bundles.sort(key=lambda each: MOST_PRECISE_FIRST.index(each.manifest.precision))
+    bundles.sort(key=lambda each: (MOST_PRECISE_FIRST.index(each.manifest.precision), each.folder))
     for bundle in bundles:
         if bundle.has_unbuilt_edit:
             raise TokenrtError(
@@ -45,6 +45,11 @@ def make_report(
             )
     if max_drop is not None and len(bundles) < 2:
         raise TokenrtError("MAX_DROP needs a second bundle, at fp32, to measure the drop from.")
+    if max_drop is not None and bundles[1].manifest.precision == first.manifest.precision:
+        raise TokenrtError(
+            f"MAX_DROP needs one most precise bundle to measure the drop from, and {first.folder} "
+            f"and {bundles[1].folder} are both {first.manifest.precision}."
+        )
     out = out or Path("reports", first.folder.name.removesuffix(f"-{first.manifest.precision}"))
     check_not_inputs([out / "report.html", out / "report.json"], [data])
     if data.is_dir() and out.resolve() == data.resolve():

@@ -54,23 +54,35 @@ class Pacer:
         self._share = 1.0  # of the time between two frames, for which one may be held
         self._released = self._waited_for_stream = perf_counter()
         self._paused = -inf
+        # For a stream with no time stamps: the last burst's length, over its frames.
+        self._burst_start, self._burst_frames, self._usual_step = perf_counter(), 0, 0.0
 
     def hold(self, frame: Frame) -> None:
-        if frame.position is not None and self._position is not None:
-            due = self._released + self._longest_hold(frame, frame.position - self._position)
-            while not (is_idle := self._is_idle()) and perf_counter() < due:
-                if self._stop.wait(0.001):
-                    break
-            self._share = 1.0 if is_idle else self._share * HURRY
+        waited = frame.arrived - self._released
+        step = self._step_to(frame, waited)
+        due = self._released + self._longest_hold(frame.arrived, waited, step)
+        while not (is_idle := self._is_idle()) and perf_counter() < due:
+            if self._stop.wait(0.001):
+                break
+        self._share = 1.0 if is_idle else self._share * HURRY
         self._position, self._released = frame.position, perf_counter()
 
-    def _longest_hold(self, frame: Frame, step: float) -> float:
-        waited = frame.arrived - self._released
+    def _step_to(self, frame: Frame, waited: float) -> float:
+        """The stream's own time from the last frame to this one; 0 if it cannot be known."""
+        if frame.position is not None:
+            return 0 if self._position is None else frame.position - self._position
+        if waited > PAUSE:
+            self._usual_step = (frame.arrived - self._burst_start) / max(1, self._burst_frames)
+            self._burst_start, self._burst_frames = frame.arrived, 0
+        self._burst_frames += 1
+        is_bursty = frame.arrived - self._burst_start < RECENTLY and self._usual_step < PAUSE
+        return self._usual_step if is_bursty else 0
+
+    def _longest_hold(self, now: float, waited: float, step: float) -> float:
         if waited > step / 2:
-            self._waited_for_stream = frame.arrived
-        if waited > step + PAUSE:
-            self._paused = frame.arrived
-        if frame.arrived - self._waited_for_stream > RECENTLY:
+            self._waited_for_stream = now
+        if step and waited > step + PAUSE:
+            self._paused = now
+        if now - self._waited_for_stream > RECENTLY:
             return 0  # no burst is this long: we are falling behind the stream
-        least = LEAST_IN_BURSTS if frame.arrived - self._paused < RECENTLY else 0
-        return step * max(self._share, least)
+        return step * max(self._share, LEAST_IN_BURSTS if now - self._paused < RECENTLY else 0)

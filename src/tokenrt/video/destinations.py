@@ -94,7 +94,9 @@ class Destinations:
         """`path` is where it is written: the output itself, a segment or a scratch file."""
         output = self.outputs.named_paths[name]
         if name in self.outputs.folders:
-            return ImageFolder(path, self.paint if name == "masks" else None, path != output)
+            return ImageFolder(
+                path, self.paint if name == "masks" else None, bool(self.outputs.keep)
+            )
         if name != "out":
             file = files.enter_context(closing(Appender(path, is_shared=is_stream(path))))
             return JsonLines(file) if name == "results" else MaskStream(file)

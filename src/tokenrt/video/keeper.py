@@ -3,10 +3,10 @@
 import os
 import shutil
 import stat
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
 from threading import Lock
@@ -33,7 +33,7 @@ class CountingSink(Sink, Protocol):
 class _Segment:
     path: Path
     frame_suffix: str  # of our files in it, if it is a folder
-    disk: int
+    device: int
     size: int
 
     @classmethod
@@ -60,6 +60,37 @@ class _Segment:
                 Path(folder).rmdir()
 
 
+@dataclass(eq=False)
+class _Disk:
+    """Only its own outputs touch it, so one that stalls holds up no other."""
+
+    used: int = 0  # bytes of segments
+    condemned: deque[_Segment] = field(default_factory=deque)
+    in_use: Lock = field(default_factory=Lock)
+    is_known_full: bool = False
+    # Bytes that were deleted and have not come free, as under a snapshot. If they did not count
+    # as room, each frame would delete another tenth of the recordings, and gain nothing.
+    owed: int = 0
+    last_free: int = 0
+
+    def room(self, place: Path) -> int:
+        """For segments, with those that it holds."""
+        free = shutil.disk_usage(place).free
+        self.owed, self.last_free = max(0, self.owed - max(0, free - self.last_free)), free
+        return self.used + free + self.owed
+
+    def delete_condemned(self, place: Path) -> bool:
+        """True if there were any."""
+        if not self.condemned:
+            return False
+        self.room(place)  # `room` then sees what comes free, apart from what is written
+        while self.condemned:
+            (segment := self.condemned.popleft()).delete()
+            self.owed += segment.size
+        self.room(place)
+        return True
+
+
 class Keeper:
     """The cap is over all outputs' segments, those of earlier runs included.
 
@@ -71,9 +102,8 @@ class Keeper:
         earlier = earlier_segments(outputs)
         self._numbers = {output: max(earlier[output], default=0) for output in outputs}
         self._whole: deque[_Segment] = deque()  # the oldest first
-        self._open: dict[Path, tuple[int, int]] = {}  # the disk and the size, by output
-        self._used: Counter[int] = Counter()  # bytes, by disk
-        self._has_told_of_disk = False
+        self._open: dict[Path, tuple[_Disk, int]] = {}  # with the size, by output
+        self._disks: defaultdict[int, _Disk] = defaultdict(_Disk)
         if not cap:
             return
         aged = [
@@ -82,7 +112,7 @@ class Keeper:
             for age, segment in enumerate(reversed(segments.values()))
         ]
         for _, segment, frame_suffix in sorted(aged, key=lambda each: -each[0]):
-            self._add_whole(segment, frame_suffix)
+            self._add_whole(_Segment.at(segment, frame_suffix))
 
     def begin(self, output: Path) -> Path:
         """Makes room, and gives the path of the output's next segment."""
@@ -97,14 +127,19 @@ class Keeper:
         if not self._cap:
             return False
         place = next(filter(Path.exists, segment.absolute().parents))
-        disk = place.stat().st_dev
+        device = place.stat().st_dev
         with self._lock:
-            self._used[disk] += size - self._open.get(output, (disk, 0))[1]
+            disk = self._disks[device]
+            disk.used += size - self._open.get(output, (disk, 0))[1]
             self._open[output] = disk, size
-            room = self._used[disk] + shutil.disk_usage(place).free
-            self._trim(None, self._cap)
-            if self._trim(disk, room) and not self._has_told_of_disk:
-                self._has_told_of_disk = True
+            self._condemn(list(self._disks.values()), self._cap)
+        with disk.in_use:
+            disk.delete_condemned(place)
+            room = disk.room(place)
+            with self._lock:
+                self._condemn([disk], room)
+            if disk.delete_condemned(place) and not disk.is_known_full:
+                disk.is_known_full = True
                 say_without_stalling(
                     f"The disk of {output} has room for only {room / 1e6:,.0f} MB of segments, "
                     "which is less than KEEP. The oldest are deleted to stay within that."
@@ -113,28 +148,26 @@ class Keeper:
 
     def end(self, output: Path, segment: Path) -> None:
         if self._cap:
+            whole = _Segment.at(segment, self._outputs[output])
             with self._lock:
                 disk, size = self._open.pop(output)
-                self._used[disk] -= size
-                self._add_whole(segment, self._outputs[output])
+                disk.used -= size
+                self._add_whole(whole)
 
-    def _add_whole(self, path: Path, frame_suffix: str) -> None:
-        if segment := _Segment.at(path, frame_suffix):
+    def _add_whole(self, segment: _Segment | None) -> None:
+        if segment:
             self._whole.append(segment)
-            self._used[segment.disk] += segment.size
+            self._disks[segment.device].used += segment.size
 
-    def _trim(self, disk: int | None, room: int) -> bool:
-        """Deletes the oldest on that disk, or with None on any. True if it deleted one."""
-        has_deleted = False
-        while (self._used.total() if disk is None else self._used[disk]) > FILLED * room:
-            oldest = next((each for each in self._whole if disk in (None, each.disk)), None)
+    def _condemn(self, disks: list[_Disk], room: int) -> None:
+        """Marks the oldest segments on these disks, for each disk's own outputs to delete."""
+        while sum(disk.used for disk in disks) > FILLED * room:
+            oldest = next((x for x in self._whole if self._disks[x.device] in disks), None)
             if oldest is None:
-                break
+                return
             self._whole.remove(oldest)
-            self._used[oldest.disk] -= oldest.size
-            oldest.delete()
-            has_deleted = True
-        return has_deleted
+            self._disks[oldest.device].used -= oldest.size
+            self._disks[oldest.device].condemned.append(oldest)
 
 
 class Segments:

@@ -6,12 +6,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
 from math import inf
-from threading import Event
+from threading import Event, Thread
 from time import perf_counter
 
 import numpy as np
 
 from tokenrt.errors import TokenrtError
+from tokenrt.files import is_stream
 from tokenrt.model import Model
 from tokenrt.paint import Paint
 from tokenrt.preprocess import as_bgr
@@ -22,7 +23,7 @@ from tokenrt.video.destinations import Destinations
 from tokenrt.video.frames import Drawn, Frame, Source
 from tokenrt.video.handoff import Handoff
 from tokenrt.video.keeper import Keeper
-from tokenrt.video.outlet import Outlet
+from tokenrt.video.outlet import STREAM_PATIENCE, Outlet
 from tokenrt.video.outputs import Outputs
 from tokenrt.video.summary import Summary
 
@@ -91,7 +92,8 @@ class Lane:
             with self.timed("preprocess"):
                 image = as_bgr(frame.image) if wants_bgr else frame.image
                 item = replace(frame, image=image, source=self.source.name), model.stage(image)
-            pacer.hold(frame)
+            if self.source.live:
+                pacer.hold(frame)
             self._last_captured = frame.index
             if not self.captured.put(item):
                 return
@@ -117,6 +119,15 @@ class Lane:
                     self._write_file(frames, destinations)
         finally:
             self.summary.seconds = perf_counter() - self.start
+
+    def await_writer(self, writer: Thread, is_interrupted: bool) -> None:
+        """Files are finished however long that takes. A pipe's reader cannot hold up a stop."""
+        has_pipe = not self.source.live and any(map(is_stream, self.outputs.paths))
+        writer.join(STREAM_PATIENCE if is_interrupted and has_pipe else None)
+        if writer.is_alive():
+            self.close(
+                TokenrtError(f"An output of {self.source.name} stalled, and none is finished.")
+            )
 
     def _counted(self, frames: Iterator[Drawn]) -> Iterator[Drawn]:
         for drawn in frames:

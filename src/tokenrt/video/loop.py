@@ -133,15 +133,18 @@ class _Loop:
                 writers.append(self._start(write, lane))
                 captures.append(self._start(partial(lane.capture, self.model, wants_bgr), lane))
             inference = self._start(partial(self._infer, confidence, min_confidence), None)
+            is_interrupted = False
             try:
-                with suppress(KeyboardInterrupt):
-                    self._present()
+                self._present()
+            except KeyboardInterrupt:
+                is_interrupted = True
             except BaseException as error:
                 self.fatal.append(error)
             for lane in lanes:
                 lane.close(*self.fatal[:1])
-            for thread in (*writers, inference):  # the files are finished however long it takes
-                thread.join()
+            for lane, writer in zip(lanes, writers, strict=True):
+                lane.await_writer(writer, is_interrupted)
+            inference.join()
             deadline = time.monotonic() + STUCK_SECONDS
             for thread in captures:
                 thread.join(max(0, deadline - time.monotonic()))

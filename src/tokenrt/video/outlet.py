@@ -17,6 +17,8 @@ from tokenrt.video.summary import Summary
 
 WAITING_PICTURES, WAITING_RESULTS = 8, 64  # past these, an output loses its oldest
 STALL_SECONDS = 2.0  # in one write
+# Seconds, when stopping: for a stream to take all that is left, and for one write to a file.
+STREAM_PATIENCE, FILE_PATIENCE = 4.0, 30.0
 RETRY_SECONDS = 1.0
 NO_PICTURE = np.empty((0, 0, 3), np.uint8)
 
@@ -70,8 +72,10 @@ class Outlet:
     def finish(self) -> None:
         """Writes what is waiting, but leaves a destination that has stopped answering."""
         self._waiting.close()
-        patience = 2 * STALL_SECONDS if self.destination.is_stream else 30.0
-        while self._thread.is_alive() and self._busy_for() < patience:
+        self._thread.join(STREAM_PATIENCE if self.destination.is_stream else 0)
+        while not self.destination.is_stream and self._thread.is_alive():
+            if self._busy_for() > FILE_PATIENCE:
+                break
             self._thread.join(0.05)
         if self._thread.is_alive():
             self.failure = TokenrtError(f"{self.destination.name} stalled, and was not finished.")

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import select
 from collections import defaultdict
 from pathlib import Path
 from threading import Lock
@@ -19,7 +20,7 @@ from tokenrt.result import UNLABELLED, Result
 from tokenrt.video.frames import Frame
 
 FRAME_SUFFIXES = {"masks": ".png", "out": ".jpg"}
-NAMED_FRAMES = ".frames"  # in a segment's folder: the files that are named after source images
+LISTING = ".frames"  # in a segment's folder: the names of the files that we wrote
 
 _stream_locks: defaultdict[Path, Lock] = defaultdict(Lock)
 
@@ -35,7 +36,10 @@ class Appender:
         with self._lock:
             left = memoryview(record)
             while left:
-                left = left[os.write(self._file.fileno(), left) :]
+                try:
+                    left = left[os.write(self._file.fileno(), left) :]
+                except BlockingIOError:  # whoever started us made the descriptor non-blocking
+                    select.select([], [self._file], [])
         self.written += len(record)
 
     def close(self) -> None:
@@ -93,8 +97,13 @@ class ImageFile:
 class ImageFolder:
     """Files are named after their source images, or numbered."""
 
-    def __init__(self, folder: Path, masks: Paint | None, is_segment: bool) -> None:
-        self._folder, self._masks, self._is_segment, self.written = folder, masks, is_segment, 0
+    def __init__(self, folder: Path, masks: Paint | None, keeps_listing: bool) -> None:
+        self._folder, self._masks, self._keeps_listing, self.written = (
+            folder,
+            masks,
+            keeps_listing,
+            0,
+        )
         self._taken: set[Path] = set()
 
     def write(self, frame: Frame, result: Result, picture: np.ndarray) -> None:
@@ -108,24 +117,24 @@ class ImageFolder:
             content = _palette_png(result.mask, self._masks)
         else:
             content = cv2.imencode(suffix, picture)[1].tobytes()
+        if self._keeps_listing:  # so that KEEP can tell it from a file of the user's
+            self._folder.mkdir(exist_ok=True)
+            with (self._folder / LISTING).open("ab") as names:
+                self.written += names.write(os.fsencode(path.relative_to(self._folder)) + b"\0")
         write_whole(path, content)
         self.written += len(content)
-        if frame.file and self._is_segment:  # so that KEEP can tell it from a file of the user's
-            with (self._folder / NAMED_FRAMES).open("ab") as names:
-                names.write(os.fsencode(path.relative_to(self._folder)) + b"\0")
 
 
 def frames_in(folder: Path, suffix: str) -> list[Path]:
     """The files that an `ImageFolder` has written in a segment's folder, and no others."""
-    numbered = re.compile(rf"[0-9]{{6,}}{re.escape(suffix)}|\.(partial|writing)-.*")
-    named = set()
-    if (listing := folder / NAMED_FRAMES).is_file():
-        named = {listing, *(folder / os.fsdecode(x) for x in listing.read_bytes().split(b"\0"))}
+    held = [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
+    if (listing := folder / LISTING).is_file():
+        ours = {listing, *(folder / os.fsdecode(x) for x in listing.read_bytes().split(b"\0"))}
+    else:  # it was written without KEEP, or by an earlier release
+        numbered = re.compile(f"[0-9]{{6,}}{re.escape(suffix)}")
+        ours = {path for path in held if path.parent == folder and numbered.fullmatch(path.name)}
     return [
-        path
-        for parent, _, names in os.walk(folder)
-        for path in (Path(parent, name) for name in names)
-        if path in named or (path.parent == folder and numbered.fullmatch(path.name))
+        path for path in held if path in ours or path.name.startswith((".partial-", ".writing-"))
     ]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tokenrt.data.class_files import ListedClass, names_by_number, read_classes
 from tokenrt.data.classes import VOID, VOID_NAMES, ClassList
 from tokenrt.data.labels import plain
-from tokenrt.data.layouts.tree import WHOLE, Example, Labelled, Tree, evenly, labelled_only_in
+from tokenrt.data.layouts.tree import Example, Labelled, Tree, evenly, labelled_only_in
 from tokenrt.data.masks import COLOUR, find_key, read_drawing
 from tokenrt.errors import TokenrtError
 
@@ -93,14 +93,11 @@ def _splits_with_labels(examples: Sequence[Example]) -> set[str]:
     for example in examples:
         if callable(example.truth):
             masks[example.split].append(example.truth)
-    labelled = {
+    return {
         split
         for split, reads in masks.items()
-        if split == WHOLE or any((read() != VOID).any() for read in evenly(reads, VOID_SAMPLE))
+        if any((read() != VOID).any() for read in evenly(reads, VOID_SAMPLE)) and _vary(reads)
     }
-    if len(labelled) == 1:
-        return labelled
-    return {split for split in labelled if _vary(masks[split])} or labelled
 
 
 def _vary(reads: Sequence[Callable[[], np.ndarray]]) -> bool:
