@@ -206,13 +206,13 @@ def test_keep_stays_within_the_disk_and_a_restart_recovers(model, tmp_path, monk
         return sum(each.stat().st_size for each in tmp_path.glob("o.*"))
 
     def usage(_):
-        return shutil._ntuple_diskusage(400_000, used(), max(0, 400_000 - used()))
+        return shutil._ntuple_diskusage(4_000_000, used(), max(0, 4_000_000 - used()))
 
     monkeypatch.setattr(shutil, "disk_usage", usage)
     for at in range(1, 9):
-        (tmp_path / f"o.segment-{at:06d}.mp4").write_bytes(bytes(50_000))
-    run(model, moving_scene((180, 320), 400), Outputs(tmp_path / "o.mp4", keep=10**9))
-    assert 200_000 < used() < 400_000 and not (tmp_path / "o.segment-000002.mp4").exists()
+        (tmp_path / f"o.segment-{at:06d}.mp4").write_bytes(bytes(500_000))
+    run(model, moving_scene((360, 640), 400), Outputs(tmp_path / "o.mp4", keep=10**9))
+    assert 2_000_000 < used() < 4_000_000 and not (tmp_path / "o.segment-000002.mp4").exists()
     assert times_in(max(tmp_path.glob("o.*"))) and "less than KEEP" in capsys.readouterr().err
 
 
@@ -230,7 +230,7 @@ def test_keep_deletes_only_what_was_written(model, tmp_path, named):
         path.write_text("mine")
     for _ in range(2):
         run(model, source, outputs)
-    assert sorted(path for path in first.rglob("*") if path.is_file()) == sorted(mine)
+    assert sorted(path for path in first.rglob("[!.]*") if path.is_file()) == sorted(mine)
     assert not (tmp_path / "frames" / "segment-000002").exists()
 
 

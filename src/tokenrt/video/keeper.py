@@ -18,7 +18,7 @@ from tokenrt.console import say_without_stalling
 from tokenrt.result import Result
 from tokenrt.video.frames import Frame, Sink
 from tokenrt.video.segments import earlier_segments, segment_path
-from tokenrt.video.sinks import frames_in
+from tokenrt.video.sinks import LISTING, frames_in
 
 FILLED = 0.9  # of the room; the rest is for the next frames, and for containers' indices
 OPEN_SHARE = 0.25  # of the room, for all the segments being written
@@ -58,6 +58,8 @@ class _Segment:
         for folder, _, _ in os.walk(self.path, topdown=False):
             with suppress(OSError):
                 Path(folder).rmdir()
+        with suppress(OSError):  # if it stays, nothing in it is ours any more
+            (self.path / LISTING).touch()
 
 
 @dataclass(eq=False)
