@@ -83,6 +83,7 @@ def one_pair(root, mask, name, classes):
         "Class name\nbackground\nroad\ncar",
         "Classes:\nbackground\nroad\ncar",
         "name,color\nbackground,#000000\nroad,#aa0000\ncar,#0000aa",
+        "id,,name\n0.0,,background\n1.0,,road\n2.0,,car",
         "name;class_id\ncar;2\nroad;1\nbackground;0",
         ",name\n0,background\n1,road\n2,car",
         "index name\n0 background\n1 road\n2 car",

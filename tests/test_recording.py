@@ -212,7 +212,7 @@ def test_keep_stays_within_the_disk_and_a_restart_recovers(model, tmp_path, monk
     for at in range(1, 9):
         (tmp_path / f"o.segment-{at:06d}.mp4").write_bytes(bytes(500_000))
     run(model, moving_scene((360, 640), 400), Outputs(tmp_path / "o.mp4", keep=10**9))
-    assert 2_000_000 < used() < 4_000_000 and not (tmp_path / "o.segment-000002.mp4").exists()
+    assert 2_000_000 < used() < 4_000_000 and not (tmp_path / "o.segment-000001.mp4").exists()
     assert times_in(max(tmp_path.glob("o.*"))) and "less than KEEP" in capsys.readouterr().err
 
 

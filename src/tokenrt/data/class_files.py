@@ -34,7 +34,7 @@ _LINE_FORMS = [
     )
 ]
 _COLUMN_TITLES = {
-    "number": r"((class|label|category|pixel|mask) ?)?(id|idx|index|value|number|no\.?)|",
+    "number": r"((class|label|category|pixel|mask) ?)?(id|idx|index|value|number|no\.?)",
     "name": r"(list of )?(((class|label|category) ?)?names?|class(es)?|labels?|categor(y|ies))"
     r"( list)?:?",
     "r": "r|red",
@@ -122,6 +122,8 @@ def _parse(lines: list[str], path: Path) -> list[ListedClass]:
     separator = next((each for each in "\t,;" if each in lines[0]), None)
     titles = _cells(lines[0], separator)
     columns = [_column_titled(title) for title in titles]
+    if not titles[0] and "number" not in columns:  # as pandas writes its index
+        columns[0] = "number"
     if _column_titled(_unquoted(lines[0])) == "name":
         if plain(_unquoted(lines[0])) == "label":
             raise TokenrtError(
@@ -188,7 +190,7 @@ def _without_header(lines: list[str], path: Path) -> list[ListedClass]:
 
 
 def _listed(cells: dict[str, str]) -> ListedClass:
-    number = int(cells["number"]) if "number" in cells else None
+    number = int(cells["number"].removesuffix(".0")) if "number" in cells else None
     colour = (int(cells["r"]), int(cells["g"]), int(cells["b"])) if "r" in cells else None
     return ListedClass(cells["name"], number, colour)
 
