@@ -5,12 +5,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 COMMANDS := engine export rewrite calibrate build report video data train bench gpu-check doctor package
-OPTIONS := MODEL PRECISION WEIGHTS ONNX CALIB SIZE BATCH TARGET PLUGINS POLICY LABELS TASK MEAN STD \
-	OUT DATA MAX_DROP BACKEND EPOCHS SOURCE RESULTS MASKS SERVE FRAMES RESOLUTION ONLY TRITON RESIZE \
-	MIN_CONFIDENCE SHOW OPACITY COLOURS RETRY SEGMENT KEEP LR MIRROR BOARD CROP ONNX_OUTPUT
+SWITCHES := WINDOW VERBOSE
+# The options are the annotated names in the files that declare them.
+DECLARED := $(shell sed -nE 's/^    ([a-z_]+): (Annotated\[|BackendOption).*/\1/p' \
+	src/tokenrt/options.py src/tokenrt/cli/*.py tools/softgpu/simulate.py | tr a-z A-Z)
+OPTIONS := $(filter-out BUNDLE FOLDER $(SWITCHES),$(sort $(DECLARED)))
 # make keeps only the last of a name that repeats, so further sources are SOURCE2 to SOURCE32.
 SOURCES := $(addprefix SOURCE,$(shell seq 2 32))
-SWITCHES := WINDOW VERBOSE
 
 # Only the command line counts: the environment may hold a SIZE or TARGET of its own.
 TYPED := $(foreach name,$(.VARIABLES),$(if $(filter command line,$(origin $(name))),$(name)))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from importlib.util import find_spec
 
-from tokenrt.tables import NOT_MEASURED, Table
+from tokenrt.utils.tables import NOT_MEASURED, Table
 
 NEEDS = {"video": ("av",), "tools": ("av", "modelopt")}
 

@@ -12,7 +12,7 @@ from tokenrt.errors import TokenrtError
 from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.models.ceit import Attention
 from tokenrt.pipeline.models.network import new_network
-from tokenrt.preprocess import Size
+from tokenrt.types import Size
 
 
 def peer_device() -> str:

@@ -6,10 +6,10 @@ from math import prod
 
 from tokenrt.benchmarks.peers import our_bundle
 from tokenrt.bundle import Bundle
-from tokenrt.kernels.plan import Choice, Cubin
-from tokenrt.kernels.targets import ARCHITECTURES
-from tokenrt.plugins.compiler import instructions
-from tokenrt.tables import Table
+from tokenrt.bundle.launch_plan import Cubin, TacticChoice
+from tokenrt.bundle.targets import ARCHITECTURES
+from tokenrt.plugins.planner.compiler import instructions
+from tokenrt.utils.tables import Table
 
 REGISTERS = 65536
 METHOD = "Counts at batch 1, for each step's first tactic. Instructions are those in the cubin."
@@ -38,7 +38,7 @@ def kernel_rows(bundle: Bundle, sm: int) -> list[dict[str, object]]:
     cubins = {each.kernel: each for each in compiled.cubins_for(sm)}
     assert compiled.whole
     plan = compiled.plan(compiled.whole)
-    first = [Choice(tactics[0]) for tactics in plan.tactics_within(cubins)]
+    first = [TacticChoice(tactics[0]) for tactics in plan.tactics_within(cubins)]
     launches = Counter(
         (cubins[each.kernel], prod(each.programs(1))) for each, _ in plan.launches(first)
     )

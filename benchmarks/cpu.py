@@ -15,12 +15,12 @@ from tokenrt.benchmarks.peers import (
     usual_input,
     usual_mask,
 )
+from tokenrt.bundle.probe import probe_images
 from tokenrt.model import Model
 from tokenrt.pipeline.models.network import Network
 from tokenrt.pipeline.stages.export import plain_export
-from tokenrt.probe import probe_images
-from tokenrt.tables import Table
-from tokenrt.timing import measure
+from tokenrt.utils.tables import Table
+from tokenrt.utils.timing import measure
 
 FRAME_SIZES = ((360, 480), (1080, 1920), (3000, 4000))
 

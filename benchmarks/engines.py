@@ -8,20 +8,20 @@ from importlib.util import find_spec
 import numpy as np
 import onnx
 
-from tokenrt.backends import open_backend
-from tokenrt.backends.tensorrt import TensorRtBackend
+from tokenrt.backends.tensorrt.builder import build_engine
+from tokenrt.backends.tensorrt.library import open_library
+from tokenrt.backends.tensorrt.runtime import TensorRtBackend
 from tokenrt.benchmarks.peers import WORK, default_network, normalised, our_bundle, stock_int8
-from tokenrt.console import say
+from tokenrt.bundle.probe import probe_images
+from tokenrt.cuda.gpu import gpu_present
+from tokenrt.cuda.streams import cuda_context
+from tokenrt.engine.opening import open_backend
 from tokenrt.errors import TokenrtError
-from tokenrt.files import write_whole
-from tokenrt.gpu import gpu_present
 from tokenrt.pipeline.stages.export import plain_export
-from tokenrt.probe import probe_images
-from tokenrt.streams import cuda_context
-from tokenrt.tables import NOT_MEASURED, Table
-from tokenrt.timing import measure
-from tokenrt.trt.builder import build_engine
-from tokenrt.trt.library import open_library
+from tokenrt.utils.console import say
+from tokenrt.utils.files import write_whole
+from tokenrt.utils.tables import NOT_MEASURED, Table
+from tokenrt.utils.timing import measure
 
 TITLE = "TensorRT engines"
 METHOD = (

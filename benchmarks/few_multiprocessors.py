@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 
 from tokenrt.bundle import GRAPH, Bundle
-from tokenrt.gpu import call, driver
-from tokenrt.kernels.launcher import Launcher
-from tokenrt.kernels.resident import Chain
-from tokenrt.plugins.compiler import compile_kernels
-from tokenrt.plugins.joining import plan_graph
+from tokenrt.cuda.gpu import call, driver
+from tokenrt.cuda.launcher import Launcher
+from tokenrt.cuda.resident import Chain
+from tokenrt.plugins.planner.compiler import compile_kernels
+from tokenrt.plugins.planner.joining import plan_graph
 
 MULTIPROCESSORS, ORIN = 8, 87
 

@@ -11,12 +11,13 @@ import numpy as np
 import tokenrt
 from tokenrt.benchmarks.peers import our_bundle
 from tokenrt.benchmarks.video import moving_scene, plain_overlay
+from tokenrt.cuda.gpu import find_gpu, gpu_present
 from tokenrt.errors import TokenrtError
-from tokenrt.gpu import find_gpu, gpu_present
 from tokenrt.model import Model
-from tokenrt.preprocess import Size
-from tokenrt.tables import NOT_MEASURED, Table
-from tokenrt.timing import measure
+from tokenrt.types import Size
+from tokenrt.utils.console import counted
+from tokenrt.utils.tables import NOT_MEASURED, Table
+from tokenrt.utils.timing import measure
 from tokenrt.video import Source, run
 
 FRAME_SIZE = (1080, 1920)
@@ -61,7 +62,7 @@ def rows(one: Model, many: Model, size: Size, frames: int) -> list[dict[str, obj
             start = time.perf_counter()
             loop()
             seconds.append(time.perf_counter() - start)
-        found[f"the loop, {count} source{'s' * (count > 1)}"] = [frames / s for s in seconds[2:]]
+        found[f"the loop, {counted(count, 'source')}"] = [frames / s for s in seconds[2:]]
     return [
         {"path": path, "plain frames/s": plain, "tokenrt frames/s": ours, "speed-up": ours / plain}
         for path, (plain, ours) in found.items()

@@ -15,20 +15,21 @@ from tokenrt.benchmarks.compiled_peer import captured, compiled, peer_device, pe
 from tokenrt.benchmarks.few_multiprocessors import confined_stream, orin_chain
 from tokenrt.benchmarks.peers import WORK, our_bundle
 from tokenrt.bundle import PROBE, Bundle
-from tokenrt.children import ChildError, in_child
+from tokenrt.bundle.kernels import read_constants
+from tokenrt.bundle.launch_plan import TacticChoice
+from tokenrt.bundle.probe import IMAGE_SLACK, Probe
+from tokenrt.cuda.gpu import Gpu, find_gpu, gpu_present
+from tokenrt.cuda.launcher import load_kernels
+from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resources import Resources
+from tokenrt.cuda.streams import cuda_context, microseconds
+from tokenrt.engine.engines import ensure_engine
+from tokenrt.engine.judges import WholeJudge
+from tokenrt.engine.tuner import Limits, Tuner
+from tokenrt.engine.tuning import HANG_SECONDS, TUNING_SECONDS
 from tokenrt.errors import TokenrtError
-from tokenrt.gpu import Gpu, find_gpu, gpu_present
-from tokenrt.kernels.loading import load_kernels, read_constants
-from tokenrt.kernels.plan import Choice
-from tokenrt.kernels.resident import Chain
-from tokenrt.probe import IMAGE_SLACK, Probe
-from tokenrt.race.engines import ensure_engine
-from tokenrt.race.judges import WholeJudge
-from tokenrt.race.tuner import Limits, Tuner
-from tokenrt.race.tuning import HANG_SECONDS, TUNING_SECONDS
-from tokenrt.resources import Resources
-from tokenrt.streams import cuda_context, microseconds
-from tokenrt.tables import NOT_MEASURED, Table
+from tokenrt.utils.subprocesses import ChildError, in_child
+from tokenrt.utils.tables import NOT_MEASURED, Table
 
 Row = dict[str, Any]
 
@@ -62,7 +63,7 @@ def tables(family: str) -> Iterator[Table]:
         return
     deadline, gpu = time.monotonic() + SECONDS, find_gpu()
     for name, batch, confined in ROWS[family]:
-        title = f"{name}, batch {batch}{', 8 SMs' * confined}"
+        title = f"{name}, batch {batch}{', 8 SMs' if confined else ''}"
         job = partial(model_rows, name, batch, confined, gpu, WORK.resolve())
         left = deadline - time.monotonic()
         try:  # a crash, in the peer's compiler too, costs one table
@@ -102,7 +103,9 @@ def model_rows(name: str, batch: int, confined: bool, gpu: Gpu, work: Path) -> l
     ]
 
 
-def _tuned(bundle: Bundle, gpu: Gpu, confined: bool, stream: int) -> tuple[Chain, list[Choice]]:
+def _tuned(
+    bundle: Bundle, gpu: Gpu, confined: bool, stream: int
+) -> tuple[Chain, list[TacticChoice]]:
     """Nothing is timed that has not given the probe's logits."""
     probe, whole = Probe.decode(bundle.read(PROBE)), bundle.compiled.whole
     assert whole

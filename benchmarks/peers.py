@@ -11,12 +11,12 @@ import onnxruntime
 from PIL import Image
 
 from tokenrt.bundle import Bundle
+from tokenrt.bundle.probe import probe_images
 from tokenrt.calib.cost import Costs
 from tokenrt.calib.layers import open_with_layers
 from tokenrt.calib.observe import observe
-from tokenrt.calib.record import Calibration, Choice, Ranges, Variant
+from tokenrt.calib.record import Calibration, LayerChoice, Ranges, Variant
 from tokenrt.errors import TokenrtError
-from tokenrt.files import write_whole
 from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.catalogue import MODELS
@@ -24,8 +24,9 @@ from tokenrt.pipeline.models.network import Network
 from tokenrt.pipeline.models.weights import load_network
 from tokenrt.pipeline.request import Request, resolve
 from tokenrt.pipeline.stages import flow
-from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size, Task
-from tokenrt.probe import probe_images
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD
+from tokenrt.types import Size, Task
+from tokenrt.utils.files import write_whole
 
 WORK = Path("engines", ".bench")
 
@@ -39,7 +40,9 @@ def our_bundle(
     work: Path = WORK,
 ) -> Bundle:
     """With the demo weights, or else with random ones."""
-    options = BuildOptions(model, precision, batch=batch, plugins=plugins, target=target)  # type: ignore[arg-type]
+    options = BuildOptions.from_keywords(
+        model=model, precision=precision, batch=batch, plugins=plugins, target=target
+    )
     folder = work / f"{model}-{precision}-{batch}-{plugins}-{target or 'all'}"
     if not MODELS[model].demo_weights:
         options = replace(options, weights="random")
@@ -52,7 +55,7 @@ def _timing_policy(request: Request) -> Path:
     """Each layer's largest input as its range, which needs no ModelOpt. It is for timing only."""
     graph = flow.rewritten(request).result
     opened, layers = open_with_layers(graph.content)
-    choices = dict.fromkeys(sorted(Costs(opened, layers).cheapest()), Choice("int8"))
+    choices = dict.fromkeys(sorted(Costs(opened, layers).cheapest()), LayerChoice("int8"))
     ranges = {}
     for name, site in observe(opened.graph, layers, probe_images(graph.size)[:2]).items():
         amax = float(np.abs([site.lows, site.highs]).max())

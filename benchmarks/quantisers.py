@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenrt.backends import open_backend
 from tokenrt.benchmarks.peers import (
     WORK,
     default_network,
@@ -18,17 +17,18 @@ from tokenrt.benchmarks.peers import (
     usual_mask,
 )
 from tokenrt.calib.images import sample_images
-from tokenrt.console import progress, say
 from tokenrt.data import metrics
+from tokenrt.engine.opening import open_backend
 from tokenrt.errors import TokenrtError
-from tokenrt.files import write_whole
 from tokenrt.model import Model
 from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.request import resolve
 from tokenrt.pipeline.stages.export import plain_export
 from tokenrt.report.examples import open_examples
-from tokenrt.tables import Table
+from tokenrt.utils.console import progress, say
+from tokenrt.utils.files import write_whole
+from tokenrt.utils.tables import Table
 
 
 def compare(name: str, calib: Path, data: Path, most: int | None = None) -> Table:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenrt.benchmarks.video import write_clip
-from tokenrt.tables import Table
+from tokenrt.utils.tables import Table
 
 FIRST_RESULT = (
     "import numpy, tokenrt; "

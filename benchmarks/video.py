@@ -12,11 +12,11 @@ import cv2
 import numpy as np
 
 from tokenrt.benchmarks.peers import our_bundle
+from tokenrt.bundle.probe import probe_images
 from tokenrt.model import Model
 from tokenrt.paint import Paint
-from tokenrt.probe import probe_images
 from tokenrt.result import Result
-from tokenrt.tables import Table
+from tokenrt.utils.tables import Table
 from tokenrt.video import Frame, Outputs, Source, run
 from tokenrt.video.recorder import Recorder
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenrt.backends.cpu import CpuBackend
-from tokenrt.bundle import Precision
 from tokenrt.calib.lower import lower
 from tokenrt.calib.record import Calibration
-from tokenrt.console import progress
 from tokenrt.data.metrics import agreement, answer_of
-from tokenrt.parallel import in_parallel
 from tokenrt.result import ResultMaker
+from tokenrt.types import Precision
+from tokenrt.utils.console import progress
+from tokenrt.utils.parallel import in_parallel
 
 
 @dataclass(frozen=True)

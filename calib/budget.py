@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenrt.calib.answers import Answerer
 from tokenrt.calib.cost import Costs
@@ -12,15 +12,16 @@ from tokenrt.calib.layers import open_with_layers
 from tokenrt.calib.policy import by_harm, fewest, int8_share, with_fp16_fallback
 from tokenrt.calib.record import Calibration
 from tokenrt.calib.tolerance import Tolerances
-from tokenrt.console import progress, say
 from tokenrt.data import metrics
 from tokenrt.data.confusion import Pairs, confusion_of, why_wrong
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.images import fingerprint
 from tokenrt.errors import TokenrtError
-from tokenrt.parallel import in_parallel
-from tokenrt.preprocess import Fit, Size, preprocess
+from tokenrt.preprocess import Fit, preprocess
 from tokenrt.result import ResultMaker
+from tokenrt.types import Size
+from tokenrt.utils.console import progress, say
+from tokenrt.utils.parallel import in_parallel
 
 FEWEST_IMAGES = 12
 MOST_PIXELS = 55_000_000  # in a part that is searched on: 1,096 images of 224x224

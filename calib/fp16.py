@@ -34,7 +34,7 @@ class _Typing:
             id(node)
             for node in self.graph.nodes
             if (group := self.groups.get(group_of(node)))
-            and role_of(node) in plugins.fp32_roles(group.kind)
+            and role_of(node) in plugins.op_of(group.kind).roles("KEEP_FP32")
         }
         self.casts: dict[tuple[str, str], gs.Variable] = {}
 

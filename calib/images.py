@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenrt.console import say
 from tokenrt.data.folders import open_folder
 from tokenrt.data.images import fingerprint, list_files, read_image
 from tokenrt.data.videos import spread_frames
 from tokenrt.errors import TokenrtError
-from tokenrt.files import digest, file_digest
-from tokenrt.preprocess import Fit, Size, preprocess
+from tokenrt.preprocess import Fit, preprocess
+from tokenrt.types import Size
+from tokenrt.utils.console import say
+from tokenrt.utils.files import digest, file_digest
 
 FEWEST = 8
 MOST, MOST_PIXELS = 256, 16_000_000

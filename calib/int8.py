@@ -8,7 +8,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from tokenrt.calib.layers import GraphLayer, find_skips, reads_int8_maps
-from tokenrt.calib.record import Calibration, Choice, Ranges
+from tokenrt.calib.record import Calibration, LayerChoice, Ranges
 from tokenrt.graphs.groups import OpenGraph, add_beside, group_of, prefix_of
 from tokenrt.graphs.nodes import constant_operand, producer, sole_reader
 
@@ -100,7 +100,7 @@ def _quantise_weights(
 
 
 def _smooth(
-    graph: gs.Graph, layer: GraphLayer, choice: Choice, ranges: Ranges
+    graph: gs.Graph, layer: GraphLayer, choice: LayerChoice, ranges: Ranges
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Make the layer's input `x * gain + shift`. Returns its scale, that gain and that shift."""
     node, variant = layer.node, ranges.variants[choice.smoothing]

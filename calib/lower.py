@@ -4,33 +4,35 @@ from dataclasses import dataclass
 
 import onnx
 
-from tokenrt import bundle, plugins
+from tokenrt import plugins
+from tokenrt.bundle.fused import KEEPS_FP32
+from tokenrt.bundle.manifest import LayerSummary
 from tokenrt.calib.fp16 import convert_to_fp16
 from tokenrt.calib.int8 import quantise
 from tokenrt.calib.layers import GraphLayer, open_with_layers
-from tokenrt.calib.record import Calibration, Choices
+from tokenrt.calib.record import Calibration, LayerChoices
 from tokenrt.errors import TokenrtError
-from tokenrt.fused import KEEPS_FP32
 from tokenrt.graphs.groups import OpenGraph, close_graph, group_of, layer_of, role_of
 from tokenrt.graphs.nodes import prune
 from tokenrt.graphs.protos import to_model
+from tokenrt.types import Precision
 
 
 @dataclass(frozen=True)
 class Lowered:
     model: onnx.ModelProto
-    layers: list[bundle.LayerSummary]
+    layers: list[LayerSummary]
     unfused: list[str]
 
 
-def lower(rewritten: bytes, precision: bundle.Precision, calibration: Calibration) -> Lowered:
+def lower(rewritten: bytes, precision: Precision, calibration: Calibration) -> Lowered:
     opened, layers = open_with_layers(rewritten)
     choices = _checked_choices(opened, layers, calibration, precision)
     int8 = {name for name, choice in choices.items() if choice.precision == "int8"}
     asked = calibration.choices if precision == "int8" else {}
     asked_fp32 = _fp32_names(opened, {name for name in asked if asked[name].precision == "fp32"})
     keep_fp32 = asked_fp32 | _fp32_names(opened, set(calibration.keep_fp32))
-    types: dict[str, bundle.Precision] = {
+    types: dict[str, Precision] = {
         name: "int8"
         if name in int8
         else "fp32"
@@ -47,9 +49,7 @@ def lower(rewritten: bytes, precision: bundle.Precision, calibration: Calibratio
         fp32_nodes |= quantise(opened, layers, calibration.choosing(choices))
         convert_to_fp16(opened, fp32_nodes)
     summary = [
-        bundle.LayerSummary(
-            name, types[name], each.multiply_adds, calibration.sensitivity.get(name)
-        )
+        LayerSummary(name, types[name], each.multiply_adds, calibration.sensitivity.get(name))
         for name, each in layers.items()
     ]
     model = close_graph(opened)
@@ -71,7 +71,7 @@ def quantised_only(rewritten: bytes, calibration: Calibration) -> onnx.ModelProt
 
 def _checked_choices(
     opened: OpenGraph, layers: dict[str, GraphLayer], calibration: Calibration, precision: str
-) -> Choices:
+) -> LayerChoices:
     if precision != "int8":
         return {}
     choices = {name: each for name, each in calibration.choices.items() if name in layers}
@@ -106,9 +106,9 @@ def _unfuse_overflowing(opened: OpenGraph, keep_fp32: set[str], asked_fp32: set[
     unfused = []
     for name, group in list(opened.groups.items()):
         members = [node for node in opened.graph.nodes if group_of(node) == name]
-        held_in_fp32 = plugins.fp32_roles(group.kind)
+        held_in_fp32 = plugins.op_of(group.kind).roles("KEEP_FP32")
         if not asked_fp32.intersection(map(layer_of, members)):
-            held_in_fp32 |= getattr(plugins.kinds()[group.kind], "RESCALED", frozenset())
+            held_in_fp32 |= plugins.op_of(group.kind).roles("RESCALED")
         # An FP32 node beside it means that an input or the output overflows.
         neighbours = [*members[-1].outputs[0].outputs, *(n for x in group.inputs for n in x.inputs)]
         stored = [node for node in members if role_of(node) not in held_in_fp32]

@@ -9,7 +9,7 @@ from tokenrt.calib.int8 import input_scale, quantise_weight
 from tokenrt.calib.layers import GraphLayer, open_with_layers
 from tokenrt.calib.observe import Observed, observe
 from tokenrt.calib.record import SMOOTHINGS, Method, Ranges, Smoothing, Variant
-from tokenrt.console import progress
+from tokenrt.utils.console import progress
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # of optional packages that it does not find

@@ -7,8 +7,8 @@ import onnx_graphsurgeon as gs
 
 from tokenrt.backends.cpu import open_session
 from tokenrt.calib.layers import GraphLayer, find_skips
-from tokenrt.console import progress
 from tokenrt.graphs.protos import to_model
+from tokenrt.utils.console import progress
 
 SAMPLE_VALUES = 600_000  # kept for each layer, however many images there are
 

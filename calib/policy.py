@@ -2,22 +2,22 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenrt.backends.cpu import CpuBackend
+from tokenrt.bundle.probe import logit_noise, logits_of
 from tokenrt.calib.answers import describe_agreement
 from tokenrt.calib.cost import Costs
 from tokenrt.calib.layers import GraphLayer, open_with_layers
 from tokenrt.calib.lower import quantised_only
 from tokenrt.calib.measure import measure_ranges
 from tokenrt.calib.overflow import overflowing_nodes
-from tokenrt.calib.record import METHODS, SMOOTHINGS, Calibration, Choice, Choices, Ranges
+from tokenrt.calib.record import METHODS, SMOOTHINGS, Calibration, LayerChoice, LayerChoices, Ranges
 from tokenrt.calib.tolerance import Tolerances
-from tokenrt.console import progress, say
-from tokenrt.probe import logit_noise, logits_of
 from tokenrt.result import ResultMaker
+from tokenrt.utils.console import progress, say
 
 QUIET_NOISE = 0.02  # in the logits: no layer falls back to FP16 to get below it
 RUINOUS_NOISE = 0.12  # and any does, to get below this
@@ -36,12 +36,12 @@ class Trials:
         self.rewritten, self.calibration, self.images = rewritten, calibration, images
         self.reference = self.logits({})
 
-    def logits(self, choices: Choices) -> np.ndarray:
+    def logits(self, choices: LayerChoices) -> np.ndarray:
         model = quantised_only(self.rewritten, self.calibration.choosing(choices))
         backend = CpuBackend(model, exact_fp16=True)
         return logits_of(lambda images: backend.run(images, ["logits"]), self.images)
 
-    def noise(self, choices: Choices) -> float:
+    def noise(self, choices: LayerChoices) -> float:
         return logit_noise(self.logits(choices), self.reference)
 
 
@@ -69,7 +69,7 @@ def rough_calibration(
     worthwhile = Costs(opened, layers).cheapest()
     choices = {}
     for name, layer in layers.items():
-        choices[name] = Choice("fp16")
+        choices[name] = LayerChoice("fp16")
         if layer.can_be_int8:
             choices[name] = candidates(layer, ranges[name])[0]
             if name not in worthwhile:
@@ -143,15 +143,17 @@ def rank_layers(rewritten: bytes, images: np.ndarray, probe: Tolerances) -> Cali
     return replace(calibration, choices=choices, sensitivity=sensitivity)
 
 
-def candidates(layer: GraphLayer, ranges: Ranges) -> list[Choice]:
+def candidates(layer: GraphLayer, ranges: Ranges) -> list[LayerChoice]:
     """The layer's INT8 settings, best first."""
     plain = min(ranges.variants["none"].error.values())
 
-    def cost(choice: Choice) -> float:
+    def cost(choice: LayerChoice) -> float:
         error = ranges.variants[choice.smoothing].error[choice.method]
         return error * (1 if choice.method == "max" else 1.1)  # clipping hurts more than it shows
 
-    options = [Choice("int8", method, smoothing) for smoothing in SMOOTHINGS for method in METHODS]
+    options = [
+        LayerChoice("int8", method, smoothing) for smoothing in SMOOTHINGS for method in METHODS
+    ]
     if not layer.smooths_for_free:  # it takes a pass of its own, so it must repair real harm
         options = [
             each
@@ -185,11 +187,11 @@ def affordable(calibration: Calibration, costs: Costs, allowance: float) -> list
     return chosen
 
 
-def with_fp16_fallback(choices: Choices, names: list[str]) -> Choices:
+def with_fp16_fallback(choices: LayerChoices, names: list[str]) -> LayerChoices:
     return choices | {name: replace(choices[name], precision="fp16") for name in names}
 
 
-def int8_share(choices: Choices, layers: dict[str, GraphLayer]) -> float:
+def int8_share(choices: LayerChoices, layers: dict[str, GraphLayer]) -> float:
     int8 = sum(layers[name].multiply_adds for name in choices if choices[name].precision == "int8")
     return int8 / sum(layer.multiply_adds for layer in layers.values())
 

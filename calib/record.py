@@ -1,18 +1,17 @@
 """A calibration: what was measured, and what was chosen. It is a bundle's `precision.json`."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenrt.bundle import Precision
-from tokenrt.data.labels import read_text
 from tokenrt.errors import TokenrtError
-from tokenrt.files import digest
+from tokenrt.types import Precision
+from tokenrt.utils.files import digest, read_text
 
 FORMAT = 1
-STORED_NAMES = {"keep_fp32": "wide"}  # a field, and its key in the file
 # Files of earlier releases have no `edited`, and say so by this verdict. It is stored data.
 EDITED_BEFORE_0_5 = "The choices were edited; `make report` measures them."
 
@@ -22,8 +21,7 @@ METHODS: tuple[Method, ...] = get_args(Method)
 SMOOTHINGS: tuple[Smoothing, ...] = get_args(Smoothing)
 
 
-@dataclass(frozen=True)
-class Choice:
+class LayerChoice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     precision: Precision
     method: Method = "max"
     smoothing: Smoothing = "none"
@@ -45,11 +43,10 @@ class Ranges:
     variants: dict[Smoothing, Variant]
 
 
-Choices = dict[str, Choice]
+LayerChoices = dict[str, LayerChoice]
 
 
-@dataclass(frozen=True)
-class Calibration:
+class Calibration(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: int = FORMAT
     weights: str = ""  # the hash of those that it was measured on
     inputs: str = ""  # the hash of its images and options
@@ -57,14 +54,14 @@ class Calibration:
     edited: bool = False  # by hand, so the choices outlive measuring the same images again
     policy: str = ""  # the hash of the choices that POLICY gave it
     verdict: str = ""
-    choices: Choices = field(default_factory=dict)
-    sensitivity: dict[str, float] = field(default_factory=dict)
-    keep_fp32: list[str] = field(default_factory=list)  # nodes that overflow FP16
-    images: list[str] = field(default_factory=list)
-    searched: list[str] = field(default_factory=list)  # the images that a search chose on
-    ranges: dict[str, Ranges] = field(default_factory=dict)
+    choices: LayerChoices = {}
+    sensitivity: dict[str, float] = {}
+    keep_fp32: list[str] = msgspec.field(default=[], name="wide")  # nodes that overflow FP16
+    images: list[str] = []
+    searched: list[str] = []  # the images that a search chose on
+    ranges: dict[str, Ranges] = {}
 
-    def choosing(self, choices: Choices) -> "Calibration":
+    def choosing(self, choices: LayerChoices) -> "Calibration":
         return replace(self, choices=choices)
 
     def without_measurements(self) -> "Calibration":
@@ -77,14 +74,14 @@ class Calibration:
     def encode(self) -> bytes:
         """A line for each layer, so that the choices are easy to edit."""
         sections = []
-        for name, value in vars(self).items():
+        for name, value in msgspec.to_builtins(self).items():
             if name in ("edited", "policy", "searched") and not value:
                 continue
             text = msgspec.json.encode(value)
             if isinstance(value, dict) and value:
                 lines = (msgspec.json.encode({key: each})[1:-1] for key, each in value.items())
                 text = b"{\n  " + b",\n  ".join(lines) + b"\n}"
-            sections.append(b'"%s": %s' % (STORED_NAMES.get(name, name).encode(), text))
+            sections.append(b'"%s": %s' % (name.encode(), text))
         return b"{\n" + b",\n".join(sections) + b"\n}\n"
 
 
@@ -97,16 +94,15 @@ def read_calibration(path: Path) -> Calibration:
 
 def to_calibration(content: Any, path: Path) -> Calibration:
     try:
-        if msgspec.convert(content, dict[str, Any]).get("format") != FORMAT:
+        stored = msgspec.convert(content, dict[str, Any]).copy()
+        if stored.get("format") != FORMAT:
             raise TokenrtError(f"{path} is not a precision file of this tokenrt. Is it newer?")
-        calibration = msgspec.convert(content, Calibration)
-        keep_fp32 = [*msgspec.convert(content.get("wide", []), list[str]), *calibration.keep_fp32]
+        by_other_name = msgspec.convert(stored.pop("keep_fp32", []), list[str])
+        calibration = msgspec.convert(stored, Calibration)
     except msgspec.MsgspecError as error:
         raise TokenrtError(f"Cannot read the ranges in {path}: {error}.") from error
-    if unknown := set(content) - {*vars(calibration), *STORED_NAMES.values()}:
-        raise TokenrtError(f"{path} has the unknown key {unknown.pop()!r}.")
-    for name, choice in content.get("choices", {}).items():
-        if unknown := set(choice) - {"precision", "method", "smoothing"}:
-            raise TokenrtError(f"{path} gives {name} the unknown setting {unknown.pop()!r}.")
-    edited = calibration.edited or calibration.verdict == EDITED_BEFORE_0_5
-    return replace(calibration, keep_fp32=list(dict.fromkeys(keep_fp32)), edited=edited)
+    return replace(
+        calibration,
+        keep_fp32=list(dict.fromkeys([*calibration.keep_fp32, *by_other_name])),
+        edited=calibration.edited or calibration.verdict == EDITED_BEFORE_0_5,
+    )

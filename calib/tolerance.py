@@ -4,11 +4,10 @@ import numpy as np
 import onnx
 
 from tokenrt.backends.cpu import CpuBackend
-from tokenrt.bundle import Precision
+from tokenrt.bundle.probe import logits_of, probe_error, probe_images
 from tokenrt.calib.lower import lower
 from tokenrt.calib.record import Calibration
-from tokenrt.preprocess import Size
-from tokenrt.probe import logits_of, probe_error, probe_images
+from tokenrt.types import Precision, Size
 
 # (times the measured error, the least). A GPU rounds elsewhere, and may also sum in FP16.
 MARGINS = {"fp32": (4, 1e-3), "fp16": (4, 0.01), "int8": (1.6, 0.01)}

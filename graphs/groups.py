@@ -13,7 +13,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
-from tokenrt.fused import DOMAIN, fused_nodes, inline
+from tokenrt.bundle.fused import DOMAIN, fused_nodes, inline
 from tokenrt.graphs.nodes import add_node, prune
 from tokenrt.graphs.protos import describe, infer_shapes, to_model
 

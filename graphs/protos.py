@@ -7,7 +7,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
-from tokenrt.fused import OPSET
+from tokenrt.bundle.fused import OPSET
 from tokenrt.graphs.nodes import is_constant
 
 

@@ -1,20 +1,21 @@
 """`make engine`: runs the stages that are stale, publishes the bundle, and builds its engine."""
 
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
+import msgspec
 
-from tokenrt.backends import uses_cpu
-from tokenrt.bundle import GRAPH, MANIFEST, PRECISION, Bundle, encode_manifest, open_bundle
-from tokenrt.console import say
+from tokenrt.bundle import GRAPH, MANIFEST, PRECISION, Bundle, open_bundle
+from tokenrt.bundle.manifest import encode_manifest
+from tokenrt.bundle.targets import ARCHITECTURES, names_rtx, parse_targets
+from tokenrt.cuda.gpu import find_gpu, gpu_present
 from tokenrt.data.classes import without_void
+from tokenrt.engine.building import build_here
+from tokenrt.engine.opening import uses_cpu
 from tokenrt.errors import TokenrtError, check_input_limits
-from tokenrt.files import digest
-from tokenrt.gpu import find_gpu, gpu_present
-from tokenrt.kernels.targets import ARCHITECTURES, names_rtx, parse_targets
 from tokenrt.options import BuildOptions
 from tokenrt.pipeline.calibrations import (
     has_other_calibration,
@@ -25,9 +26,10 @@ from tokenrt.pipeline.calibrations import (
 )
 from tokenrt.pipeline.request import Request, resolve
 from tokenrt.pipeline.stages import flow
-from tokenrt.pipeline.stages.graphs import Graph
+from tokenrt.pipeline.stages.graphs import ModelGraph
 from tokenrt.pipeline.stages.publish import check_destination, publish
-from tokenrt.race.choice import build_here
+from tokenrt.utils.console import say
+from tokenrt.utils.files import digest, locked
 
 
 def make_engine(
@@ -37,8 +39,8 @@ def make_engine(
     request = resolve(options, out, data, max_drop)
     if uses_cpu(backend) and backend == "auto" and names_rtx(options.target):
         backend = "rtx" if find_spec("tensorrt_rtx") else backend
-    with holding(request.folder):
-        bundle = make_bundle(request)
+    with _one_build_of(request.folder):
+        bundle = _make_bundle(request)
         try:
             return bundle, build_here(bundle, backend)
         except TokenrtError as error:
@@ -47,42 +49,47 @@ def make_engine(
             ) from error
 
 
-def holding(folder: Path) -> BaseFileLock:
-    """One build at a time for each bundle. A process may take it again."""
-    return FileLock(folder.with_name(f".{folder.name}.lock"), is_singleton=True)
-
-
 def make_bundle(request: Request) -> Bundle:
+    with _one_build_of(request.folder):
+        return _make_bundle(request)
+
+
+def _one_build_of(folder: Path) -> AbstractContextManager[None]:
+    return locked(folder.with_name(f".{folder.name}.lock"))
+
+
+def _make_bundle(request: Request) -> Bundle:
     folder, sms = request.folder, _target_sms(request.options.target)
-    with holding(folder):
-        check_destination(folder, _inputs_of(request))
-        old, previous = _whole_bundle(folder), previous_calibration(folder)
-        if old:
-            _check_same_origin(request, old)
-        graph = flow.rewritten(request)
-        measuring = flow.calibrated(request, graph)
-        calibration = ready_calibration(request, measuring, previous)
-        if calibration is None:
-            _check_fits(request, graph.result)  # before the long part
-            calibration = new_calibration(request, measuring, previous)
-        calibration = within_budget(request, graph, calibration)
-        assembled = flow.assembled(request, graph, calibration, sms)
-        inputs = {"stages": assembled.key, "origin": request.origin}
-        if old and old.manifest.inputs.get("stages") == assembled.key:
-            return old
-        _check_fits(request, graph.result)
-        manifest, files = assembled.result
-        files[MANIFEST] = encode_manifest(replace(manifest, inputs=inputs))
-        is_kept = previous and replace(previous, verdict=calibration.verdict) == calibration
-        if previous and previous.custom and not (is_kept and PRECISION in files):
-            content = (folder / PRECISION).read_bytes()
-            copy = f"precision.{digest(content)[:8]}.json"
-            files[copy] = content
-            say(f"The earlier precision file is replaced, and kept as {folder / copy}.")
-        same_graph = old and old.manifest.files[GRAPH] == manifest.files[GRAPH]
-        same_batch = old and old.manifest.batch == manifest.batch
-        publish(folder, files, keep_engines=bool(same_graph and same_batch))
-        return open_bundle(folder)
+    check_destination(folder, _inputs_of(request))
+    old, previous = _whole_bundle(folder), previous_calibration(folder)
+    if old:
+        _check_same_origin(request, old)
+    graph = flow.rewritten(request)
+    measuring = flow.calibrated(request, graph)
+    calibration = ready_calibration(request, measuring, previous)
+    if calibration is None:
+        _check_fits(request, graph.result)  # before the long part
+        calibration = new_calibration(request, measuring, previous)
+    calibration = within_budget(request, graph, calibration)
+    assembled = flow.assembled(request, graph, calibration, sms)
+    inputs = {"stages": assembled.key, "origin": request.origin}
+    if old and old.manifest.inputs.get("stages") == assembled.key:
+        return old
+    _check_fits(request, graph.result)
+    manifest, files = assembled.result
+    files[MANIFEST] = encode_manifest(replace(manifest, inputs=inputs))
+    is_kept = (
+        previous and msgspec.structs.replace(previous, verdict=calibration.verdict) == calibration
+    )
+    if previous and previous.custom and not (is_kept and PRECISION in files):
+        content = (folder / PRECISION).read_bytes()
+        copy = f"precision.{digest(content)[:8]}.json"
+        files[copy] = content
+        say(f"The earlier precision file is replaced, and kept as {folder / copy}.")
+    same_graph = old and old.manifest.files[GRAPH] == manifest.files[GRAPH]
+    same_batch = old and old.manifest.batch == manifest.batch
+    publish(folder, files, keep_engines=bool(same_graph and same_batch))
+    return open_bundle(folder)
 
 
 def existing_or_new(request: Request) -> Bundle:
@@ -137,7 +144,7 @@ def _inputs_of(request: Request) -> list[Path]:
     return [each for each in request.options.files if each.resolve() != own]
 
 
-def _check_fits(request: Request, graph: Graph) -> None:
+def _check_fits(request: Request, graph: ModelGraph) -> None:
     """An ONNX file's task and size are known only once it has been read."""
     check_input_limits(graph.size, request.batch)
     request.framing.fit(graph.task)
@@ -157,7 +164,7 @@ def _whole_bundle(folder: Path) -> Bundle | None:
     return bundle
 
 
-def _target_sms(target: str | None) -> list[int]:
+def _target_sms(target: Sequence[str] | None) -> list[int]:
     sms = set(parse_targets(target))
     if not target and gpu_present():
         with suppress(TokenrtError):  # building the engine reports it

@@ -1,16 +1,17 @@
 """Where a bundle's calibration comes from: the last build, a file, the weights, or images."""
 
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from tokenrt.bundle import PRECISION, Bundle, open_bundle
 from tokenrt.calib.images import sample_images
 from tokenrt.calib.record import Calibration, read_calibration
 from tokenrt.errors import TokenrtError
 from tokenrt.pipeline.request import Request
+from tokenrt.pipeline.runner import Stage
 from tokenrt.pipeline.stages import flow
-from tokenrt.pipeline.stages.graphs import Graph
-from tokenrt.pipeline.stages.runner import Stage
+from tokenrt.pipeline.stages.graphs import ModelGraph
 
 EDITED = "The choices were edited by hand. A report measures them."
 
@@ -84,7 +85,9 @@ def new_calibration(
     )
 
 
-def within_budget(request: Request, graph: Stage[Graph], calibration: Calibration) -> Calibration:
+def within_budget(
+    request: Request, graph: Stage[ModelGraph], calibration: Calibration
+) -> Calibration:
     """A search confirms its own choices. Those that the user gave are confirmed here."""
     if not (request.data and (calibration.edited or request.options.policy)):
         return calibration

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from tokenrt.errors import TokenrtError, check_input_limits
-from tokenrt.preprocess import DEFAULT_RESIZE, USUAL_FITS, Fit, Size, Task
+from tokenrt.preprocess import DEFAULT_RESIZE, USUAL_FITS, Fit
+from tokenrt.types import Size, Task
 
 
 @dataclass(frozen=True)

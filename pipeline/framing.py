@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from tokenrt.errors import TokenrtError, check_crop
 from tokenrt.pipeline.stated.facts import Resizing
-from tokenrt.preprocess import DEFAULT_RESIZE, USUAL_FITS, Fit, Resize, Task
+from tokenrt.preprocess import DEFAULT_RESIZE, USUAL_FITS, Fit
+from tokenrt.types import Resize, Task
 
 
 @dataclass(frozen=True)

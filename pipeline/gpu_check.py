@@ -6,18 +6,18 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from tokenrt.backends.tensorrt import TensorRtBackend
+from tokenrt.backends.frames import ALLOWED_LEVELS, open_frames
+from tokenrt.backends.tensorrt.runtime import TensorRtBackend
 from tokenrt.bundle import Bundle
+from tokenrt.bundle.kernels import whole_plan_obstacle
+from tokenrt.cuda.gpu import Gpu, find_gpu
+from tokenrt.engine.engines import ensure_engine
+from tokenrt.engine.trial import open_candidate
 from tokenrt.errors import TokenrtError
-from tokenrt.gpu import Gpu, find_gpu
-from tokenrt.kernels.loading import whole_plan_obstacle
 from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.request import resolve
-from tokenrt.race.engines import ensure_engine
-from tokenrt.race.trial import open_candidate
-from tokenrt.staging.frames import ALLOWED_LEVELS, open_frames
 
 
 def main(options: BuildOptions) -> None:
@@ -31,7 +31,9 @@ def main(options: BuildOptions) -> None:
             batches = (options.batch,) if options.batch else (1,) if chosen else (1, large)
             for precision in (options.precision,) if options.precision else ("int8", "fp16"):
                 for batch in batches:
-                    wanted = replace(each, precision=precision, batch=batch, target=f"sm{gpu.sm}")
+                    wanted = replace(
+                        each, precision=precision, batch=batch, target=(f"sm{gpu.sm}",)
+                    )
                     bundle = make_bundle(resolve(wanted, Path(folder, f"{each.model}-{precision}")))
                     failures += check_bundle(bundle, gpu).count(False)
 

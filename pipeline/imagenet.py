@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from tokenrt.data.labels import display_name, plain
+from tokenrt.labels import display_name, plain
 
 
 def imagenet_labels() -> list[str]:

@@ -2,26 +2,27 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from pathlib import Path
 
 from tokenrt import calib
-from tokenrt.bundle import Precision, Weights
+from tokenrt.bundle.manifest import Weights
+from tokenrt.bundle.targets import parse_targets
 from tokenrt.calib.record import Calibration, read_calibration, to_calibration
 from tokenrt.data.class_files import read_labels
 from tokenrt.errors import TokenrtError, check_input_limits, check_max_drop
-from tokenrt.files import digest, file_digest
-from tokenrt.kernels.targets import parse_targets
-from tokenrt.options import BuildOptions, parse_size
+from tokenrt.options import BuildOptions
 from tokenrt.pipeline import hub
 from tokenrt.pipeline.catalogue import ModelSpec, find_model
 from tokenrt.pipeline.framing import Framing
 from tokenrt.pipeline.imagenet import imagenet_labels
-from tokenrt.pipeline.stages.runner import HashedPath
+from tokenrt.pipeline.onnx_file import read_summary
+from tokenrt.pipeline.runner import HashedPath
 from tokenrt.pipeline.stated import Stated, read_stated
 from tokenrt.pipeline.stated.facts import Normalisation
 from tokenrt.pipeline.weights_card import DEMO_NOTICE, notice_of, read_card
-from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD
+from tokenrt.types import Precision, Size
+from tokenrt.utils.files import digest, file_digest
 
 IMAGENET = Normalisation(IMAGENET_MEAN, IMAGENET_STD, "MEAN=imagenet")
 
@@ -117,7 +118,7 @@ def resolve(
 def _model_source(options: BuildOptions) -> ModelSource:
     if extra := {"task", "mean", "std", "onnx_output"}.intersection(options.given):
         raise TokenrtError(f"{extra.pop().upper()} describes an ONNX file; a MODEL has its own.")
-    path = Path(options.weights).expanduser() if options.weights not in (None, "random") else None
+    path = Path(options.weights) if options.weights not in (None, "random") else None
     card = read_card(path) if path else {}
     if not (name := options.model or card.get("model")):
         raise TokenrtError("Give MODEL, such as ceit_t, or ONNX=file.")
@@ -139,14 +140,13 @@ def _model_source(options: BuildOptions) -> ModelSource:
         path = hub.resnet_weights(spec.scale)
         weights = Weights("pretrained", f"timm/{name}.a1_in1k", file_digest(path))
     else:
-        official = "Give its official checkpoint as WEIGHTS=file, or train" * (
-            spec.family == "ceit"
-        )
+        official = "Give its official checkpoint as WEIGHTS=file, or train"
+        remedy = official if spec.family == "ceit" else "Train"
         raise TokenrtError(
-            f"{name} has no weights here; WEIGHTS=random is for timing. {official or 'Train'} it:\n"
+            f"{name} has no weights here; WEIGHTS=random is for timing. {remedy} it:\n"
             f"  make train MODEL={name} DATA=dir OUT={name}.safetensors"
         )
-    size = parse_size(options.size) or (tuple(card["size"]) if "size" in card else None)
+    size = options.size or (tuple(card["size"]) if "size" in card else None)
     if size:
         spec.check_size(size)
     file = HashedPath(path, lambda _: weights.digest) if path else None
@@ -158,8 +158,6 @@ def _onnx_source(options: BuildOptions, path: Path) -> ModelSource:
         raise TokenrtError("An ONNX file holds its model and weights. Leave MODEL and WEIGHTS out.")
     if not path.is_file():
         raise TokenrtError(f"There is no ONNX file {path}.")
-    from tokenrt.pipeline.stages.import_onnx import read_summary
-
     content_key, metadata = read_summary(path)
     stated, output = read_stated(path, metadata), options.onnx_output
     is_random = options.weights == "random"
@@ -174,7 +172,7 @@ def _onnx_source(options: BuildOptions, path: Path) -> ModelSource:
         None,
         HashedPath(path, lambda _: content_key),
         weights,
-        parse_size(options.size),
+        options.size,
         _labels(options.labels),
         replace(_normalisation(options, known), is_bgr=bool(stated.is_bgr)),
         options.task,
@@ -199,9 +197,8 @@ def _demo_ranges(model: str) -> Path:
 
 def _normalisation(options: BuildOptions, stated: Normalisation | None) -> Normalisation:
     """The user's word wins over the exporter's. With neither, there is no default."""
-    known = IMAGENET if (options.mean or "").lower() == "imagenet" else stated
-    mean = _triple("MEAN", options.mean, IMAGENET_MEAN) if options.mean else known and known.mean
-    std = _triple("STD", options.std, IMAGENET_STD) if options.std else known and known.std
+    mean = options.mean or (stated and stated.mean)
+    std = options.std or (stated and stated.std)
     if not (mean and std):
         raise TokenrtError(
             f"Nothing in or beside {options.onnx} says how its input is normalised. Give "
@@ -209,20 +206,7 @@ def _normalisation(options: BuildOptions, stated: Normalisation | None) -> Norma
             "pixels in 0 to 1. MEAN=0 STD=1 feeds it 0 to 1, and MEAN=0 STD=1/255 0 to 255."
         )
     if min(std) <= 0:
-        raise TokenrtError(f"STD is {options.std}; it must be above 0.")
+        raise TokenrtError(f"STD is {','.join(map(str, std))}; it must be above 0.")
     if stated and not (options.mean or options.std):
         return stated
     return Normalisation.of(mean, std, "MEAN and STD")
-
-
-def _triple(name: str, text: str, imagenet: tuple[float, ...]) -> tuple[float, ...]:
-    if text.lower() == "imagenet":
-        return imagenet
-    try:
-        words = text.strip("[]() ").replace(",", " ").split()
-        values = tuple(float(Fraction(word) if "/" in word else word) for word in words)
-    except (ValueError, ZeroDivisionError):
-        values = ()
-    if len(values) not in (1, 3) or not all(abs(each) <= 2 for each in values):
-        raise TokenrtError(f"{name} is {text!r}; write R,G,B for pixels in 0 to 1 (divide by 255).")
-    return values

@@ -4,8 +4,9 @@ import os
 import shlex
 
 from tokenrt.bundle import Bundle
-from tokenrt.kernels.loading import whole_plan_obstacle
-from tokenrt.kernels.targets import ARCHITECTURES
+from tokenrt.bundle.kernels import whole_plan_obstacle
+from tokenrt.bundle.targets import ARCHITECTURES
+from tokenrt.utils.console import counted
 
 MOST_NOTES = 8
 
@@ -15,9 +16,10 @@ def summarise(bundle: Bundle, engine: str) -> str:
     folder = shlex.quote(min(os.path.relpath(bundle.folder), str(bundle.folder), key=len))
     sms = sorted({cubin.sm for cubin in bundle.compiled.cubins})
     shape = f"{manifest.size[0]}x{manifest.size[1]}, batch up to {manifest.batch}"
-    share = f", {manifest.int8_share:.0%} of multiply-adds in INT8" * (manifest.precision == "int8")
+    if manifest.precision == "int8":
+        shape += f", {manifest.int8_share:.0%} of multiply-adds in INT8"
     rows = [
-        ("Built", f"{manifest.describe()}; {shape}{share}"),
+        ("Built", f"{manifest.describe()}; {shape}"),
         ("Frames", f"RESIZE={manifest.fit.resize}: {manifest.fit.describe()}"),
         ("Bundle", folder),
         ("Launches", _launches(bundle)),
@@ -47,5 +49,5 @@ def _launches(bundle: Bundle) -> str:
     launches = f"{fewest}" if fewest == most else f"{fewest} to {most}, as the GPU chooses,"
     if compiled.whole:
         return f"{launches} from pixels to logits, in one launch plan: every layer has a kernel"
-    ours = f"{launches} in {len(joins)} plugin node{'s' * (len(joins) > 1)}" if joins else "none"
+    ours = f"{launches} in {counted(len(joins), 'plugin node')}" if joins else "none"
     return f"{ours} of ours, and the rest TensorRT's: {whole_plan_obstacle(bundle)}"

@@ -7,8 +7,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from tokenrt.errors import TokenrtError
-from tokenrt.files import file_digest
 from tokenrt.pipeline.catalogue import ModelSpec
+from tokenrt.utils.files import file_digest
 
 FORMAT = 1
 DEMO_NOTICE = (

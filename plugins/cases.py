@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tokenrt.fused import FusedNode
-from tokenrt.kernels.plan import Port
+from tokenrt.bundle.fused import FusedNode
+from tokenrt.bundle.launch_plan import Port
 
 STEP = 3 / 127  # an INT8 input's; tight enough to clip a little
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from tokenrt import plugins
-from tokenrt.children import ChildError, in_child, mark
+from tokenrt.bundle.launch_plan import Port, TacticChoice
 from tokenrt.errors import TokenrtError
-from tokenrt.kernels.plan import Choice, Port
 from tokenrt.plugins.cases import Case
-from tokenrt.plugins.launch_plans import Plans
-from tokenrt.plugins.native import reference as native
+from tokenrt.plugins.planner.launch_plans import Plans
 from tokenrt.plugins.planning import Planner, Step, Tactic, View, call
-from tokenrt.plugins.torch_ops import Device, TorchOp, open_gpu, plan_alone
+from tokenrt.plugins.testing import standard_cases
+from tokenrt.plugins.testing.torch_ops import Device, TorchOp, open_gpu, plan_alone
+from tokenrt.utils.subprocesses import ChildError, in_child, mark
 
 BATCHES = (1, 3)
 REPEATS = 20  # a race shows as a result that varies
@@ -24,8 +24,8 @@ TANH_ERROR = 2**-9  # PTX allows tanh.approx.f16 2^-10.987, and the twin rounds 
 
 
 def all_cases() -> list[Case]:
-    references = [*(plugins.part(kind, "reference") for kind in plugins.kinds()), native]
-    return [case for each in references for case in each.cases()]
+    references = [op.part("reference") for op in plugins.ops(is_fused=True).values()]
+    return [case for each in (*references, standard_cases) for case in each.cases()]
 
 
 def case_checks(
@@ -36,7 +36,7 @@ def case_checks(
     joins = [plan_alone(plans, case.node) for case in cases]
     launcher = device.load(plans.kernels.values())
 
-    def check(case: Case, op: TorchOp, batch: int, choices: list[Choice]) -> str | None:
+    def check(case: Case, op: TorchOp, batch: int, choices: list[TacticChoice]) -> str | None:
         inputs = [each.to(device.torch_name) for each in case.inputs(batch)]
         output = op(inputs, choices)
         more = op.outputs(inputs, choices, 2)[1] if case.node.more_outputs else None
@@ -59,7 +59,7 @@ def case_checks(
 
 
 def run_twins(device: Device) -> tuple[Tensor, Tensor]:
-    """Every finite FP16 value, and the (10, values) that `twin_kernels` makes of them."""
+    """Every finite FP16 value, and the (10, values) that `testing.twins` makes of them."""
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).nan_to_num(0)
     generator, count = torch.Generator().manual_seed(0), len(x)
     gains = 100 * torch.rand(count, generator=generator)
@@ -67,12 +67,12 @@ def run_twins(device: Device) -> tuple[Tensor, Tensor]:
     values = torch.stack([x, gains.half(), shifts.half()])[None].to(device.torch_name)
     plans, ports = Plans(device.sms, None), (Port((3, count)), Port((10, count)))
     ends = {"values": View.whole("input", ports[0]), "out": View.whole("output", ports[1])}
-    twins = call("twin_kernels:run_twins", (count // 1024, 1), ends, COUNT=count, BLOCK=1024)
+    twins = call("testing.twins:run_twins", (count // 1024, 1), ends, COUNT=count, BLOCK=1024)
     planner = Planner(plans.pool, [Step(1, [Tactic([twins])])])
     join = plans.finish(planner, "twins", ports[:1], ports[1:])
     assert join
     op = TorchOp(device, device.load(plans.kernels.values()), plans, join)
-    return x.float(), op([values], [Choice(0)])[0].cpu().float()
+    return x.float(), op([values], [TacticChoice(0)])[0].cpu().float()
 
 
 def twins_miss(x: Tensor, results: Tensor) -> str | None:

@@ -45,8 +45,8 @@ class Findings:
 
 def fuse(graph: gs.Graph) -> tuple[OpenGraph, Findings]:
     opened, findings = OpenGraph(graph), Findings()
-    for kind in plugins.kinds():
-        pattern = plugins.part(kind, "pattern")
+    for kind, op in plugins.ops(is_fused=True).items():
+        pattern = op.part("pattern")
         for node in list(graph.nodes):
             if not node.outputs or group_of(node):  # an earlier match took it
                 continue

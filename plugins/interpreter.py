@@ -14,12 +14,12 @@ import onnx
 
 from tokenrt.backends import CONFIDENCE
 from tokenrt.bundle import GRAPH, Bundle
-from tokenrt.children import in_child
+from tokenrt.bundle.kernels import whole_plan_obstacle
+from tokenrt.bundle.launch_plan import Addresses, Launch, LaunchPlan, TacticChoice
 from tokenrt.errors import CLOSED, TokenrtError
-from tokenrt.kernels.loading import whole_plan_obstacle
-from tokenrt.kernels.plan import Addresses, Choice, Launch, LaunchPlan
-from tokenrt.plugins.joining import plan_graph
+from tokenrt.plugins.planner.joining import plan_graph
 from tokenrt.plugins.planning import Kernel
+from tokenrt.utils.subprocesses import in_child
 
 
 class InterpretedLauncher:
@@ -35,7 +35,7 @@ class InterpretedLauncher:
     def run(
         self,
         plan: LaunchPlan,
-        choices: Sequence[Choice],
+        choices: Sequence[TacticChoice],
         addresses: Addresses,
         batch: int,
         stream: int = 0,
@@ -86,15 +86,15 @@ class InterpreterBackend:
         self.constants = b""
 
 
-def fewest_programs(plan: LaunchPlan) -> list[Choice]:
+def fewest_programs(plan: LaunchPlan) -> list[TacticChoice]:
     """The interpreter's time goes with their number."""
     counts = [[sum(prod(each.programs(1)) for each in t) for t in step] for step in plan.steps]
-    return [Choice(int(np.argmin(each))) for each in counts]
+    return [TacticChoice(int(np.argmin(each))) for each in counts]
 
 
 def interpret(
     plan: LaunchPlan,
-    choices: Sequence[Choice],
+    choices: Sequence[TacticChoice],
     kernels: Iterable[Kernel],
     constants: bytes,
     inputs: Sequence[np.ndarray],
@@ -103,13 +103,13 @@ def interpret(
     """Memory starts as NaN, so that whatever is left unwritten shows."""
     batch, inputs = len(inputs[0]), [np.ascontiguousarray(each) for each in inputs]
     outputs = [poisoned((batch, *port.stored_shape), port.dtype) for port in plan.outputs]
-    fixed = np.frombuffer(constants, np.uint8), poisoned((batch * plan.workspace,), "uint8")
-    unasked = plan.optional_outputs - set(asked)
-    ends = (
+    workspace = poisoned((batch * plan.workspace,), "uint8")
+    addresses = Addresses(
         [each.ctypes.data for each in inputs],
-        [each.ctypes.data * (at not in unasked) for at, each in enumerate(outputs)],
+        plan.output_addresses([each.ctypes.data for each in outputs], asked),
+        np.frombuffer(constants, np.uint8).ctypes.data,
+        workspace.ctypes.data,
     )
-    addresses = Addresses(*ends, *(each.ctypes.data for each in fixed))
     InterpretedLauncher(kernels).run(plan, choices, addresses, batch)
     return [outputs[at] for at in asked]
 

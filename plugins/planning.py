@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from tokenrt.files import digest
-from tokenrt.kernels.plan import Port, Space, aligned
+from tokenrt.bundle.launch_plan import Port, Space, aligned
+from tokenrt.utils.files import digest
 
 Constant = int | float | bool | tuple[int, ...]
 Loads = tuple[float, float]
@@ -159,13 +159,14 @@ def call(
     """
     module, function = source.split(":")
     arguments = {**arguments, "early": EARLY}
-    types = {
-        name: "*" * (view not in (BATCH, EARLY)) + view.dtype if view else None
-        for name, view in arguments.items()
-    }
+    types = {name: _parameter_type(view) if view else None for name, view in arguments.items()}
     kernel = Kernel(f"{__package__}.{module}", function, types, constants, warps, stages)
     rows = cast(int, constants["ROWS"]) if BATCH in arguments.values() else 0
     return Call(kernel, grid, rows, tuple(view for view in arguments.values() if view))
+
+
+def _parameter_type(view: View) -> str:
+    return view.dtype if view in (BATCH, EARLY) else f"*{view.dtype}"
 
 
 def chained(firsts: Sequence[Tactic], seconds: Sequence[Tactic]) -> list[Tactic]:
@@ -201,5 +202,6 @@ def dividing(length: int, largest: int) -> int:
 
 @cache
 def _sources() -> str:
-    files = sorted(Path(__file__).parent.rglob("*kernels.py"))
-    return digest(version("triton"), *(file.read_bytes() for file in files))
+    """A hash of every file that holds Triton code, since any kernel may call into any of them."""
+    texts = (file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
+    return digest(version("triton"), *(text for text in texts if b"\nimport triton" in text))

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from collections import Counter
 from functools import partial, wraps
-from pathlib import Path
 from unittest.mock import patch
 
 os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined; the compiler's workers undo it
@@ -17,15 +16,14 @@ import pytest
 from hypothesis import settings
 
 import tokenrt
+from tests.support import ROOT
 from tokenrt.benchmarks.video import write_clip
 from tokenrt.bundle import open_bundle
-from tokenrt.files import digest
-from tokenrt.gpu import driver, find_gpu, gpu_present
+from tokenrt.cuda.gpu import driver, find_gpu, gpu_present
 from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.request import resolve
-
-ROOT = Path(__file__).parents[1]
+from tokenrt.utils.files import digest, locked
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -75,8 +73,7 @@ def build(common):
 
 
 def write_small_ceit(path):
-    from others import export, seeded
-
+    from tests.support.networks import export, seeded
     from tokenrt.pipeline.models import ceit
 
     with patch.object(ceit, "DEPTH", 3):
@@ -84,14 +81,14 @@ def write_small_ceit(path):
 
 
 def write_reworded(path):
-    from others import export, seeded
-    from rewordings import Everything
+    from tests.support.networks import export, seeded
+    from tests.support.rewordings import Everything
 
     export(seeded(Everything()), path)
 
 
 def write_small_segmenter(path):
-    from others import SmallResNet, export, seeded
+    from tests.support.networks import SmallResNet, export, seeded
 
     export(seeded(SmallResNet()), path, opset=20)
 
@@ -106,11 +103,10 @@ WRITERS = {
 @pytest.fixture(scope="session")
 def tiny(common, build):
     """A bundle of one of the small networks in `others`, or in WRITERS."""
-    from filelock import FileLock
-    from others import write_images, write_network
+    from tests.support.networks import write_images, write_network
 
     def make(name, precision, **options):
-        with FileLock(common / "tiny.lock"):
+        with locked(common / "tiny.lock"):
             if not (common / f"{name}.onnx").exists():
                 write = WRITERS.get(name, partial(write_network, name))
                 write(common / f"{name}.onnx")
@@ -188,8 +184,9 @@ def cli(tmp_path):
 
 @pytest.fixture(scope="module")
 def browser():
-    from filming import need
     from playwright.sync_api import sync_playwright
+
+    from tests.support.video import need
 
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(

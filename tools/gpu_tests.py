@@ -4,8 +4,8 @@ import os
 import subprocess
 import sys
 
+from tokenrt.cuda.gpu import gpu_present
 from tokenrt.errors import TokenrtError
-from tokenrt.gpu import gpu_present
 from tools.softgpu.environment import environment
 
 BOARDS = ("orin-nano", "h100", "thor")

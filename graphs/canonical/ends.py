@@ -21,7 +21,7 @@ from tokenrt.graphs.nodes import (
     sole_reader,
 )
 from tokenrt.graphs.protos import infer_shapes
-from tokenrt.preprocess import Task
+from tokenrt.types import Task
 
 MOST_MASK_CLASSES = 255
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tokenrt.preprocess import Size
+from tokenrt.types import Size
 
 DEPTH = 12
 HEAD_WIDTH = 64

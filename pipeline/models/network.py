@@ -11,7 +11,8 @@ from tokenrt.pipeline.catalogue import ModelSpec
 from tokenrt.pipeline.models.ceit import CeiT
 from tokenrt.pipeline.models.resnet import ResNet
 from tokenrt.pipeline.models.vt import VTFPN, VTResNet
-from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD
+from tokenrt.types import Size
 
 
 @dataclass(frozen=True)

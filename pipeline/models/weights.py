@@ -9,14 +9,14 @@ import safetensors.torch
 import torch
 
 from tokenrt.errors import TokenrtError
-from tokenrt.files import write_whole
 from tokenrt.pipeline.catalogue import ModelSpec
 from tokenrt.pipeline.imagenet import imagenet_labels
 from tokenrt.pipeline.models.ceit import PATCH, resize_positions
 from tokenrt.pipeline.models.checkpoints import State, read_checkpoint
 from tokenrt.pipeline.models.network import Network, new_network
 from tokenrt.pipeline.weights_card import FORMAT, read_card
-from tokenrt.preprocess import Size
+from tokenrt.types import Size
+from tokenrt.utils.files import write_whole
 
 
 def head_name(spec: ModelSpec) -> str:

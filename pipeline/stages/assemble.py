@@ -2,41 +2,44 @@
 
 import msgspec
 
-from tokenrt import bundle
-from tokenrt.files import digest
-from tokenrt.kernels.plan import Compiled
+from tokenrt.bundle import GRAPH, PLANS, PRECISION, PROBE
+from tokenrt.bundle.launch_plan import Compiled
+from tokenrt.bundle.manifest import FORMAT, Manifest
 from tokenrt.pipeline.framing import Framing
 from tokenrt.pipeline.request import ModelSource
 from tokenrt.pipeline.stages.convert import Converted
-from tokenrt.pipeline.stages.graphs import Graph
+from tokenrt.pipeline.stages.graphs import ModelGraph
 from tokenrt.pipeline.stages.kernels import Kernels
-from tokenrt.plugins.joining import without_kernel
 from tokenrt.preprocess import USUAL_FITS
+from tokenrt.types import Plugins
+from tokenrt.utils.files import digest
 
 
 def assemble(
-    graph: Graph,
+    graph: ModelGraph,
     converted: Converted,
     kernels: Kernels | None,
     source: ModelSource,
     batch: int,
-    plugins: bundle.Plugins,
+    plugins: Plugins,
     framing: Framing,
-) -> tuple[bundle.Manifest, dict[str, bytes]]:
+) -> tuple[Manifest, dict[str, bytes]]:
+    from tokenrt.plugins.planner.joining import without_kernel  # it imports Triton
+
     kernels = kernels or Kernels(Compiled(), {}, [])
     calibration, fit = converted.calibration, framing.fit(graph.task)
     own_fit = None if fit == USUAL_FITS[fit.resize] else fit
     files = {
-        bundle.GRAPH: converted.model.SerializeToString(),
+        GRAPH: converted.model.SerializeToString(),
         **kernels.files,
-        bundle.PLANS: msgspec.json.encode(kernels.compiled),
-        bundle.PROBE: converted.probe.encode(),
+        PLANS: msgspec.json.encode(kernels.compiled),
+        PROBE: converted.probe.encode(),
     }
     if calibration.inputs or calibration.choices:
-        files[bundle.PRECISION] = calibration.encode()
+        files[PRECISION] = calibration.encode()
     notes = [*graph.notes, *converted.notes, calibration.verdict, *kernels.notes]
-    manifest = bundle.Manifest(
-        format=bundle.FORMAT if own_fit else 2,  # so that an earlier tokenrt runs what it can
+    manifest = Manifest(
+        format=FORMAT if own_fit else 2,  # so that an earlier tokenrt runs what it can
         model=source.model,
         task=graph.task,
         precision=converted.precision,

@@ -1,23 +1,25 @@
 """Measures ranges and chooses each layer's precision. ModelOpt is imported only if it is used."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from tokenrt.bundle import Precision
+from msgspec.structs import replace
+
+from tokenrt.bundle.probe import probe_images
 from tokenrt.calib.images import MOST, Sample, sample_images
 from tokenrt.calib.overflow import overflowing_nodes
 from tokenrt.calib.record import Calibration
 from tokenrt.calib.tolerance import Tolerances
-from tokenrt.console import say
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.folders import open_folder
 from tokenrt.errors import TokenrtError
 from tokenrt.graphs.groups import open_graph
 from tokenrt.pipeline.framing import Framing
-from tokenrt.pipeline.stages.graphs import Graph
-from tokenrt.pipeline.stages.runner import HashedPath
+from tokenrt.pipeline.runner import HashedPath
+from tokenrt.pipeline.stages.graphs import ModelGraph
 from tokenrt.preprocess import Fit
-from tokenrt.probe import probe_images
+from tokenrt.types import Precision
+from tokenrt.utils.console import say
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Budget:
 
 
 def calibrate(
-    graph: Graph,
+    graph: ModelGraph,
     precision: Precision,
     framing: Framing,
     calib: HashedPath | None,
@@ -65,7 +67,7 @@ def calibrate(
 
 
 def confirm(
-    graph: Graph, framing: Framing, calibration: Calibration, budget: Budget
+    graph: ModelGraph, framing: Framing, calibration: Calibration, budget: Budget
 ) -> Calibration:
     """Checks choices that were given, by POLICY or by an edit, against the budget."""
     from tokenrt.calib.budget import Scorer, confirm
@@ -76,7 +78,7 @@ def confirm(
 
 
 def _search(
-    graph: Graph, fit: Fit, sample: Sample | None, budget: Budget, probe: Tolerances
+    graph: ModelGraph, fit: Fit, sample: Sample | None, budget: Budget, probe: Tolerances
 ) -> Calibration:
     from tokenrt.calib.budget import Scorer, search
     from tokenrt.calib.policy import rank_layers
@@ -90,7 +92,7 @@ def _search(
     return search(scorer, ranked, probe, budget.max_drop)
 
 
-def _labelled(folder: Path, graph: Graph) -> Dataset:
+def _labelled(folder: Path, graph: ModelGraph) -> Dataset:
     data = open_folder(folder)
     if data.splits and data.first("val") is None:
         raise TokenrtError(

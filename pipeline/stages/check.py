@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 
 from tokenrt.backends.cpu import CpuBackend
+from tokenrt.bundle.probe import logit_noise, logits_of, probe_images
 from tokenrt.errors import TokenrtError
-from tokenrt.preprocess import Size
-from tokenrt.probe import logit_noise, logits_of, probe_images
+from tokenrt.types import Size
 
 TOLERANCE = 1e-3
 

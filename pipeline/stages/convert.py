@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 import onnx
 
-from tokenrt.bundle import LayerSummary, Precision
+from tokenrt.bundle.manifest import LayerSummary
+from tokenrt.bundle.probe import Probe
 from tokenrt.calib.lower import lower
 from tokenrt.calib.record import Calibration
 from tokenrt.calib.tolerance import Tolerances
 from tokenrt.errors import TokenrtError
-from tokenrt.pipeline.stages.graphs import Graph
-from tokenrt.pipeline.stages.reference import Reference
-from tokenrt.probe import Probe
+from tokenrt.pipeline.stages.graphs import ModelGraph
+from tokenrt.pipeline.stages.reference import ReferenceRun
+from tokenrt.types import Precision
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Converted:
 
 
 def convert(
-    graph: Graph,
-    reference: Reference,
+    graph: ModelGraph,
+    reference: ReferenceRun,
     precision: Precision,
     calibration: Calibration,
     has_random_weights: bool,
@@ -35,7 +37,7 @@ def convert(
     probe = Probe.decode(reference.probe)
     tolerances = Tolerances(graph.content, probe.images, probe.logits)
     keep_fp32 = {*calibration.keep_fp32, *(reference.overflowing if precision != "fp32" else ())}
-    safe = replace(calibration, keep_fp32=sorted(keep_fp32))
+    safe = msgspec.structs.replace(calibration, keep_fp32=sorted(keep_fp32))
     lowered = lower(graph.content, precision, safe)
     tolerance = tolerances.of_model(lowered.model, precision)
     if not np.isfinite(tolerance):
@@ -45,7 +47,7 @@ def convert(
         if choices == calibration.choices:
             raise TokenrtError(_why_too_wide(precision, calibration, tolerance, tolerances.widest))
         verdict = "More layers than the stored ranges chose are FP16, so that the probe is strict."
-        mended = replace(calibration, choices=choices, verdict=verdict)
+        mended = msgspec.structs.replace(calibration, choices=choices, verdict=verdict)
         return convert(graph, reference, precision, mended, has_random_weights)
     notes = []
     if keep_fp32:
@@ -55,7 +57,7 @@ def convert(
     return Converted(precision, calibration, lowered.model, lowered.layers, probe, notes)
 
 
-def _safer(graph: Graph, calibration: Calibration, tolerances: Tolerances) -> Calibration:
+def _safer(graph: ModelGraph, calibration: Calibration, tolerances: Tolerances) -> Calibration:
     """For ranges that came with the weights. Choices that the user made are never changed."""
     if calibration.custom or calibration.inputs or not calibration.sensitivity:
         return calibration

@@ -7,7 +7,8 @@ import onnx
 import onnx_graphsurgeon as gs
 import torch
 
-from tokenrt.fused import OPSET
+from tokenrt.bundle.fused import OPSET
+from tokenrt.bundle.probe import probe_images
 from tokenrt.graphs.canonical import canonicalise
 from tokenrt.graphs.canonical.endings import Ending
 from tokenrt.graphs.canonical.ends import give_results, take_pixels
@@ -15,8 +16,8 @@ from tokenrt.graphs.groups import OpenGraph, close_graph
 from tokenrt.pipeline.catalogue import ModelSpec
 from tokenrt.pipeline.models.network import Network, new_network, normalise
 from tokenrt.pipeline.stages.check import check_images, check_same
-from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size
-from tokenrt.probe import probe_images
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD
+from tokenrt.types import Size
 
 
 def export_network(network: Network) -> onnx.ModelProto:

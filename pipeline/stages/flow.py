@@ -1,27 +1,27 @@
 """The stages that make a bundle, each with all that it reads."""
 
-from tokenrt.bundle import Manifest
+from tokenrt.bundle.manifest import Manifest
 from tokenrt.calib.images import folder_key, sample_key
 from tokenrt.calib.record import Calibration, read_calibration
 from tokenrt.pipeline.request import Request
+from tokenrt.pipeline.runner import HashedPath, Stage
 from tokenrt.pipeline.stages.assemble import assemble
 from tokenrt.pipeline.stages.calibrate import Budget, calibrate, confirm
 from tokenrt.pipeline.stages.convert import convert
-from tokenrt.pipeline.stages.graphs import Graph, export_graph, rewrite_graph
+from tokenrt.pipeline.stages.graphs import ModelGraph, export_graph, rewrite_graph
 from tokenrt.pipeline.stages.kernels import compile_graph
 from tokenrt.pipeline.stages.reference import run_reference
-from tokenrt.pipeline.stages.runner import HashedPath, Stage
 
 
-def exported(request: Request) -> Stage[Graph]:
+def exported(request: Request) -> Stage[ModelGraph]:
     return Stage("Exporting to ONNX", export_graph, request.source, keep_in=request.work)
 
 
-def rewritten(request: Request) -> Stage[Graph]:
+def rewritten(request: Request) -> Stage[ModelGraph]:
     return Stage("Rewriting into fused ops", rewrite_graph, exported(request), keep_in=request.work)
 
 
-def calibrated(request: Request, graph: Stage[Graph]) -> Stage[Calibration]:
+def calibrated(request: Request, graph: Stage[ModelGraph]) -> Stage[Calibration]:
     options = request.options
     return Stage(
         "Calibrating",
@@ -37,7 +37,7 @@ def calibrated(request: Request, graph: Stage[Graph]) -> Stage[Calibration]:
 
 
 def confirmed(
-    request: Request, graph: Stage[Graph], calibration: Calibration
+    request: Request, graph: Stage[ModelGraph], calibration: Calibration
 ) -> Stage[Calibration]:
     inputs = (graph, request.framing, calibration, _budget(request))
     return Stage("Checking the choices against MAX_DROP", confirm, *inputs, keep_in=request.work)
@@ -51,7 +51,7 @@ def _budget(request: Request) -> Budget | None:
 
 
 def assembled(
-    request: Request, graph: Stage[Graph], calibration: Calibration, sms: list[int]
+    request: Request, graph: Stage[ModelGraph], calibration: Calibration, sms: list[int]
 ) -> Stage[tuple[Manifest, dict[str, bytes]]]:
     """Its result is kept as the bundle itself, so the stages after the reference keep no file."""
     options, precision, batch = request.options, request.precision, request.batch

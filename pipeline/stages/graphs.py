@@ -12,12 +12,12 @@ from tokenrt.pipeline.request import ModelSource
 from tokenrt.pipeline.stages.check import has_fixed_batch, input_size
 from tokenrt.pipeline.stages.import_onnx import import_onnx
 from tokenrt.pipeline.stages.rewrite import rewrite
-from tokenrt.preprocess import Size, Task
 from tokenrt.result import ResultMaker
+from tokenrt.types import Size, Task
 
 
 @dataclass(frozen=True)
-class Graph:
+class ModelGraph:
     content: bytes
     task: Task
     size: Size
@@ -31,16 +31,16 @@ class Graph:
         return ResultMaker(self.labels, self.multi_label)
 
 
-def rewrite_graph(exported: Graph) -> Graph:
+def rewrite_graph(exported: ModelGraph) -> ModelGraph:
     content, findings = rewrite(exported.content)
     return replace(exported, content=content, notes=[*findings.notes, *exported.notes])
 
 
-def export_graph(source: ModelSource) -> Graph:
+def export_graph(source: ModelSource) -> ModelGraph:
     return _exported(source, source.spec) if source.spec else _imported(source)
 
 
-def _exported(source: ModelSource, spec: ModelSpec) -> Graph:
+def _exported(source: ModelSource, spec: ModelSpec) -> ModelGraph:
     # Only these need torch.
     from tokenrt.pipeline.models.weights import load_network
     from tokenrt.pipeline.stages.export import export_network, random_network
@@ -57,7 +57,7 @@ def _exported(source: ModelSource, spec: ModelSpec) -> Graph:
     return _graph(export_network(network), labels, False, [])
 
 
-def _imported(source: ModelSource) -> Graph:
+def _imported(source: ModelSource) -> ModelGraph:
     assert source.path
     stated, scaling = source.stated, source.normalisation
     imported = import_onnx(
@@ -100,9 +100,11 @@ def fitted_labels(labels: list[str], classes: int, origin: str) -> list[str]:
     return kept
 
 
-def _graph(model: onnx.ModelProto, labels: list[str], multi_label: bool, notes: list[str]) -> Graph:
+def _graph(
+    model: onnx.ModelProto, labels: list[str], multi_label: bool, notes: list[str]
+) -> ModelGraph:
     task: Task = "segmentation" if len(model.graph.output) == 2 else "classification"
     content = model.SerializeToString()
-    return Graph(
+    return ModelGraph(
         content, task, input_size(model), labels, has_fixed_batch(model), multi_label, notes
     )

@@ -8,23 +8,23 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
-from google.protobuf.message import DecodeError
 
 from tokenrt.backends.cpu import open_session
+from tokenrt.bundle.fused import OPSET
+from tokenrt.bundle.probe import probe_images
 from tokenrt.errors import TokenrtError, check_input_limits
-from tokenrt.files import digest, file_digest
-from tokenrt.fused import OPSET
 from tokenrt.graphs.canonical import canonicalise
 from tokenrt.graphs.canonical.endings import to_scores
 from tokenrt.graphs.canonical.ends import give_results, own_scaling, take_pixels
 from tokenrt.graphs.groups import OpenGraph, close_graph
 from tokenrt.graphs.nodes import lengths, prune
 from tokenrt.graphs.protos import to_model
+from tokenrt.pipeline.onnx_file import load_onnx
 from tokenrt.pipeline.stages.answers import check_answers
 from tokenrt.pipeline.stages.check import check_same
 from tokenrt.pipeline.stated.facts import Normalisation
-from tokenrt.preprocess import IMAGENET_MEAN, Size
-from tokenrt.probe import probe_images
+from tokenrt.preprocess import IMAGENET_MEAN
+from tokenrt.types import Size
 
 CHECKED_IMAGES = 4
 OPSETS = range(11, 24)
@@ -47,20 +47,6 @@ class Imported:
     adds_none: bool  # its last class is ours, for pixels that have none of the file's
 
 
-def read_summary(path: Path) -> tuple[str, dict[str, str]]:
-    """A hash of the file with its external data, and its metadata."""
-    model = _load(path, with_data=False)
-    names = {
-        each.value
-        for tensor in model.graph.initializer
-        for each in tensor.external_data
-        if each.key == "location"
-    }
-    files = (path, *(path.parent / name for name in sorted(names)))
-    metadata = {each.key: each.value for each in model.metadata_props}
-    return digest([file_digest(file) for file in files]), metadata
-
-
 def import_onnx(
     path: Path,
     normalisation: Normalisation,
@@ -70,7 +56,9 @@ def import_onnx(
     usual_size: Size | None = None,
 ) -> Imported:
     """`usual_size` is for a file that takes any size, when none is asked for."""
-    graph = gs.import_onnx(_at_our_opset(onnx.inliner.inline_local_functions(_load(path)), path))
+    graph = gs.import_onnx(
+        _at_our_opset(onnx.inliner.inline_local_functions(load_onnx(path)), path)
+    )
     size = _settle_input(graph, path, size, usual_size)
     graph.outputs = [_chosen_output(graph, path, output)]
     output = graph.outputs[0].name
@@ -125,7 +113,7 @@ def _check_not_scaled_twice(graph: gs.Graph, path: Path, normalisation: Normalis
 def _run_file(path: Path, first: gs.Variable, output: str, images: np.ndarray) -> np.ndarray:
     """That output of the file as it is, for normalised images with their channels last."""
     feed = (images.transpose(0, 3, 1, 2) if first.shape[1] == 3 else images).astype(np.float32)
-    model = _load(path)
+    model = load_onnx(path)
     model.ir_version = min(model.ir_version, 10)  # ONNX Runtime may be older than the exporter
     try:
         session = open_session(model)
@@ -142,16 +130,6 @@ def _check_simplified(graph: gs.Graph, images: np.ndarray, outputs: np.ndarray) 
     if outputs.dtype.kind == "f" and (outputs % 1).any():
         content = to_model(graph.nodes, graph.inputs, graph.outputs).SerializeToString()
         check_same(content, images, outputs, "The simplified graph differs from the file's")
-
-
-def _load(path: Path, with_data: bool = True) -> onnx.ModelProto:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=with_data)
-    except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
-        raise TokenrtError(f"Cannot read {path} as ONNX: {error}") from error
-    if not model.graph.node:
-        raise TokenrtError(f"{path} holds no ONNX graph.")
-    return model
 
 
 def _at_our_opset(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from tokenrt.bundle import CONSTANTS
-from tokenrt.console import progress
+from tokenrt.bundle.launch_plan import Compiled
 from tokenrt.errors import TokenrtError
-from tokenrt.kernels.plan import Compiled
 from tokenrt.pipeline.stages.convert import Converted
-from tokenrt.plugins.compiler import can_compile, compile_kernels
-from tokenrt.plugins.frames import frame_kernels
-from tokenrt.plugins.joining import plan_graph
+from tokenrt.plugins.planner.compiler import can_compile, compile_kernels
+from tokenrt.plugins.planner.frames import frame_kernels
+from tokenrt.utils.console import progress
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,8 @@ class Kernels:
 def compile_graph(
     converted: Converted, batch: int, sms: Sequence[int], all_required: bool
 ) -> Kernels:
+    from tokenrt.plugins.planner.joining import plan_graph  # it imports Triton
+
     unknown = [sm for sm in sms if not can_compile(sm)]
     notes = [f"This Triton cannot compile for SM {sm}; a newer one can." for sm in unknown]
     if notes and all_required:

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock
 
 from tokenrt.bundle import MANIFEST, PRECISION
+from tokenrt.engine.records import LOCK, PORTABLE, SCRATCH, EngineRecord
 from tokenrt.errors import TokenrtError
-from tokenrt.files import check_not_inputs, file_digest, write_whole
-from tokenrt.race.records import LOCK, PORTABLE, SCRATCH, EngineRecord
+from tokenrt.utils.files import check_not_inputs, file_digest, locked, write_whole
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
@@ -50,7 +49,7 @@ def publish(folder: Path, files: Mapping[str, bytes], keep_engines: bool) -> Non
         _stage(folder, staging, files, set())
         staging.rename(folder)
         return
-    with FileLock(folder / LOCK):  # no engine is being built from the old one
+    with locked(folder / LOCK):  # no engine is being built from the old one
         # A precision file that is not ours has been kept as a copy, or taken over.
         ours = {*_bundle_files(folder), folder / PRECISION, folder / SCRATCH}
         stale = _engine_files(folder, PORTABLE if keep_engines else "*.plan")

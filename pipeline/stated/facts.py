@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from tokenrt.data.class_files import listed_in
-from tokenrt.data.labels import read_text
 from tokenrt.errors import TokenrtError
-from tokenrt.preprocess import Fit, Resize, Size
+from tokenrt.preprocess import Fit
+from tokenrt.types import Resize, Size
+from tokenrt.utils.files import read_text
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,12 @@ class Resizing:
 
 
 @dataclass(frozen=True)
-class Names:
+class ClassNames:
     labels: list[str]
     origin: str
 
     @classmethod
-    def of(cls, listed: Any, origin: Path) -> "Names | None":
+    def of(cls, listed: Any, origin: Path) -> "ClassNames | None":
         """From a list, or a map from numbers. None for transformers' placeholders, or for none."""
         by_number = {each.number: each.name for each in listed_in(listed or [], origin)}
         if all(re.fullmatch(r"LABEL_\d+", name) for name in by_number.values()):
@@ -69,7 +70,7 @@ class Stated:
     normalisation: Normalisation | None = None
     resizing: Resizing | None = None
     size: Size | None = None  # for a file that takes any
-    names: Names | None = None
+    names: ClassNames | None = None
     is_multi_label: bool | None = None
     is_bgr: bool | None = None  # it holds whoever gives the normalisation
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenrt.errors import TokenrtError
 from tokenrt.pipeline.stated.facts import (
-    Names,
+    ClassNames,
     Normalisation,
     Resizing,
     Stated,
@@ -29,14 +29,14 @@ def from_metadata(metadata: dict[str, str], path: Path) -> Stated:
     texts = {key.lower(): text for key, text in metadata.items()}
     with understanding(path):
         listed = next(filter(_is_names, (_literal(texts.get(key)) for key in NAMES_KEYS)), None)
-        names = Names.of(listed, path)
+        names = ClassNames.of(listed, path)
         if texts.get("author") == "Ultralytics":
             return _from_ultralytics(texts, names, path)
         is_bgr = texts.get("image.bitmappixelformat", "").lower() == "bgr8"
         return Stated(_normalisation(texts, is_bgr, path), names=names, is_bgr=is_bgr or None)
 
 
-def _from_ultralytics(texts: dict[str, str], names: Names | None, path: Path) -> Stated:
+def _from_ultralytics(texts: dict[str, str], names: ClassNames | None, path: Path) -> Stated:
     """Its models take RGB in 0 to 1, which its metadata does not say."""
     task, origin = texts.get("task"), f"Ultralytics' metadata in {path}"
     if task not in ("classify", "semantic"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenrt.pipeline.imagenet import imagenet_labels
 from tokenrt.pipeline.stated.facts import (
-    Names,
+    ClassNames,
     Normalisation,
     Resizing,
     Stated,
@@ -38,10 +38,10 @@ def _resizing(settings: dict[str, Any], path: Path) -> Resizing:
     return Resizing.of("crop" if mode == "center" else "stretch", crop, interpolation, path)
 
 
-def _names(settings: dict[str, Any], path: Path) -> Names | None:
-    if names := Names.of(settings.get("label_names") or settings.get("labels"), path):
+def _names(settings: dict[str, Any], path: Path) -> ClassNames | None:
+    if names := ClassNames.of(settings.get("label_names") or settings.get("labels"), path):
         return names
     # A tag such as `augreg_in21k_ft_in1k` ends with the data set that the head was trained on.
     data_sets = re.findall(r"(?:^|_)(in\d+k|ft_[a-z0-9]+)", settings.get("tag", ""))
     is_imagenet = data_sets[-1:] in (["in1k"], ["ft_in1k"]) and settings.get("num_classes") == 1000
-    return Names(imagenet_labels(), str(path)) if is_imagenet and imagenet_labels() else None
+    return ClassNames(imagenet_labels(), str(path)) if is_imagenet and imagenet_labels() else None

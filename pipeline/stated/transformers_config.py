@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tokenrt.pipeline.stated.facts import (
-    Names,
+    ClassNames,
     Normalisation,
     Resizing,
     Stated,
@@ -18,7 +18,8 @@ from tokenrt.pipeline.stated.facts import (
     read_config,
     understanding,
 )
-from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD, Size
+from tokenrt.preprocess import IMAGENET_MEAN, IMAGENET_STD
+from tokenrt.types import Size
 
 Settings = dict[str, Any]
 
@@ -59,7 +60,7 @@ def from_transformers(folder: Path) -> Stated:
     model = read_config(folder / "config.json")
     with understanding(folder / "config.json"):
         of_model = Stated(
-            names=Names.of(model.get("id2label"), folder / "config.json"),
+            names=ClassNames.of(model.get("id2label"), folder / "config.json"),
             is_multi_label=model.get("problem_type") == "multi_label_classification" or None,
         )
     given = read_config(path := folder / "processor_config.json").get("image_processor")

@@ -4,7 +4,8 @@ import cv2
 import numpy as np
 
 from tokenrt.data.classes import VOID
-from tokenrt.preprocess import USUAL_FITS, Size, preprocess, resize, resize_mask
+from tokenrt.preprocess import USUAL_FITS, preprocess, resize, resize_mask
+from tokenrt.types import Size
 
 CROP = 256  # segmenters train on crops of at most this side
 

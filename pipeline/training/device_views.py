@@ -9,9 +9,10 @@ from torch.nn import functional as F
 
 from tokenrt.data.classes import VOID
 from tokenrt.data.datasets import Dataset
-from tokenrt.parallel import cores
 from tokenrt.pipeline.models.network import normalise
-from tokenrt.preprocess import Size, resize, resize_mask
+from tokenrt.preprocess import resize, resize_mask
+from tokenrt.types import Size
+from tokenrt.utils.parallel import cores
 
 MOST_RESIDENT_BYTES = 2**31  # a larger set is read again for each epoch
 
@@ -41,7 +42,7 @@ class DeviceViews:
             yield augmented(images, masks, generator, self._mirror)
 
     def _read(self, order: Sequence[int], batch: int) -> Iterator[list[Tensor]]:
-        workers = min(8, cores()) * (self._device.type == "cuda")
+        workers = min(8, cores()) if self._device.type == "cuda" else 0
         loader = torch.utils.data.DataLoader(
             self._resized, batch, sampler=order, num_workers=workers
         )

@@ -5,24 +5,27 @@ import io
 import math
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tokenrt.console import progress, say
 from tokenrt.data import metrics
 from tokenrt.data.classes import VOID
 from tokenrt.data.datasets import Dataset
 from tokenrt.errors import TokenrtError
-from tokenrt.files import write_whole
 from tokenrt.pipeline.models.network import Network, normalise
 from tokenrt.pipeline.training.augment import classification_view, segmentation_view
 from tokenrt.pipeline.training.device_views import DeviceViews
 from tokenrt.preprocess import preprocess
+from tokenrt.utils.console import progress, say
+from tokenrt.utils.files import write_whole
 
 SAVE_SECONDS = 20  # on a GPU an epoch may take less time than its checkpoint
 
@@ -78,7 +81,7 @@ class Views(torch.utils.data.Dataset[tuple[np.ndarray, np.ndarray]]):
     def batches(
         self, order: list[int], batch: int, device: torch.device
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        workers = 4 * (device.type == "cuda")
+        workers = 4 if device.type == "cuda" else 0
         loader = torch.utils.data.DataLoader(self, batch, sampler=order, num_workers=workers)
         return ((normalise(images.to(device)), truth.to(device).long()) for images, truth in loader)
 
@@ -101,76 +104,101 @@ def fit(
 ) -> float:
     """Train in place, from `checkpoint` if it exists. Returns the best validation score."""
     training, validation = splits
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    recipe = choose_recipe(network.spec.family, device, settings)
-    batch = min(recipe.batch, len(training))
-    steps = len(training) // batch
-    epochs = settings.epochs or max(recipe.epochs, math.ceil(recipe.fewest_steps / steps))
-    run_key += "on device" * recipe.on_device
-    torch.backends.cudnn.benchmark = True
-    is_mixed = recipe.on_device and (device.type == "cpu" or torch.cuda.is_bf16_supported(False))
-    module = network.module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = _optimizer(module, recipe)
-    rates = [group["lr"] for group in optimizer.param_groups]
-    first, best_score, best = 0, -1.0, {}
+    trainer = _Trainer(network, training, settings)
+    device, epochs = trainer.device, trainer.epochs
+    # These are also the checkpoint's keys.
+    place: dict[str, Any] = {"epoch": 0, "best_score": -1.0, "best": {}}
+    place["run"] = f"{run_key}on device" if trainer.recipe.on_device else run_key
     if checkpoint.exists():
-        try:
-            saved = torch.load(checkpoint, map_location=device, weights_only=True)
-            is_ours = saved["run"] == run_key
-        except Exception:  # each of torch's readers fails in its own way
-            is_ours = False
-        if not is_ours:
-            raise TokenrtError(
-                f"{checkpoint} is from a run with other data or options. "
-                "Repeat those, or delete it to start again."
-            )
-        module.load_state_dict(saved["module"])
-        optimizer.load_state_dict(saved["optimizer"])
-        first, best_score, best = saved["epoch"], saved["best_score"], saved["best"]
-        say(f"Resuming after epoch {first}.")
+        saved = _read_checkpoint(checkpoint, place["run"], device)
+        trainer.module.load_state_dict(saved.pop("module"))
+        trainer.optimizer.load_state_dict(saved.pop("optimizer"))
+        place = saved
+        say(f"Resuming after epoch {place['epoch']}.")
     say(f"Training on the {device.type}: {len(training)} images, {len(validation)} to choose on.")
-    on_device = recipe.on_device and DeviceViews(training, network.size, device, settings.mirror)
     saved_at = time.monotonic()
-    for epoch in range(first, epochs):
-        _training_mode(module, recipe)
-        order = np.random.default_rng(epoch).permutation(len(training))[: steps * batch].tolist()
-        if on_device:
-            loader = on_device.batches(order, batch, epoch)
-        else:
-            loader = Views(training, network, epoch, settings.mirror).batches(order, batch, device)
-        total = 0.0
-        for step, (images, truth) in enumerate(progress(loader, f"epoch {epoch + 1}", steps)):
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * _one_cycle((epoch * steps + step + 0.5) / (epochs * steps))
-            with torch.autocast(device.type, torch.bfloat16, enabled=is_mixed):
-                logits = module(images)
+    for epoch in range(place["epoch"], epochs):
+        line = f"epoch {epoch + 1}/{epochs}: loss {trainer.train_epoch(epoch):.3f}"
+        if (epochs - 1 - epoch) % max(1, epochs // 8) == 0:
+            score = _validate(network, validation, device)
+            line += f", validation {score:.2f}"
+            if score >= place["best_score"]:
+                place |= {"best_score": score, "best": copy.deepcopy(trainer.module.state_dict())}
+        say(line)
+        place["epoch"] = epoch + 1
+        if device.type != "cuda" or time.monotonic() >= saved_at + SAVE_SECONDS:
+            saved_at = time.monotonic()
+            trainer.save(checkpoint, place)
+    trainer.module.load_state_dict(place["best"])
+    trainer.module.cpu().eval()
+    return float(place["best_score"])
+
+
+class _Trainer:
+    def __init__(self, network: Network, data: Dataset, settings: Settings) -> None:
+        self._network, self._data, self._mirror = network, data, settings.mirror
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.recipe = recipe = choose_recipe(network.spec.family, self.device, settings)
+        self._batch = min(recipe.batch, len(data))
+        self._steps = len(data) // self._batch
+        fewest_epochs = math.ceil(recipe.fewest_steps / self._steps)
+        self.epochs = settings.epochs or max(recipe.epochs, fewest_epochs)
+        torch.backends.cudnn.benchmark = True
+        self.module = network.module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimizer = _optimizer(self.module, recipe)
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+
+    def train_epoch(self, epoch: int) -> float:
+        """Returns its mean loss."""
+        _training_mode(self.module, self.recipe)
+        has_bfloat16 = self.device.type == "cpu" or torch.cuda.is_bf16_supported(False)
+        is_mixed, total = self.recipe.on_device and has_bfloat16, 0.0
+        batches = progress(self._batches(epoch), f"epoch {epoch + 1}", self._steps)
+        for step, (images, truth) in enumerate(batches):
+            done = (epoch * self._steps + step + 0.5) / (self.epochs * self._steps)
+            for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+                group["lr"] = peak * _one_cycle(done)
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=is_mixed):
+                logits = self.module(images)
             loss = _loss(logits.float(), truth)
-            optimizer.zero_grad()
+            self.optimizer.zero_grad()
             loss.backward()
-            nn.utils.clip_grad_norm_(module.parameters(), 2.0)
-            optimizer.step()
+            nn.utils.clip_grad_norm_(self.module.parameters(), 2.0)
+            self.optimizer.step()
             total += loss.item()
         if not math.isfinite(total):
             raise TokenrtError(
                 f"The loss is not finite in epoch {epoch + 1}. Check WEIGHTS and LR."
             )
-        line = f"epoch {epoch + 1}/{epochs}: loss {total / steps:.3f}"
-        if (epochs - 1 - epoch) % max(1, epochs // 8) == 0:
-            score = _validate(network, validation, device)
-            line += f", validation {score:.2f}"
-            if score >= best_score:
-                best_score, best = score, copy.deepcopy(module.state_dict())
-        say(line)
-        if device.type == "cuda" and time.monotonic() < saved_at + SAVE_SECONDS:
-            continue
-        saved_at = time.monotonic()
-        state = {"module": module.state_dict(), "optimizer": optimizer.state_dict()}
-        place = {"run": run_key, "epoch": epoch + 1, "best_score": best_score, "best": best}
-        torch.save(state | place, saving := io.BytesIO())  # its own writer hides a full disk
-        write_whole(checkpoint, saving.getvalue())
-    module.load_state_dict(best)
-    module.cpu().eval()
-    return best_score
+        return total / self._steps
+
+    def save(self, checkpoint: Path, place: dict[str, Any]) -> None:
+        state = {"module": self.module.state_dict(), "optimizer": self.optimizer.state_dict()}
+        torch.save(state | place, content := io.BytesIO())  # its own writer hides a full disk
+        write_whole(checkpoint, content.getvalue())
+
+    def _batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+        shuffled = np.random.default_rng(epoch).permutation(len(self._data))
+        order = shuffled[: self._steps * self._batch].tolist()
+        if self.recipe.on_device:
+            return self._device_views.batches(order, self._batch, epoch)
+        views = Views(self._data, self._network, epoch, self._mirror)
+        return views.batches(order, self._batch, self.device)
+
+    @cached_property
+    def _device_views(self) -> DeviceViews:
+        return DeviceViews(self._data, self._network.size, self.device, self._mirror)
+
+
+def _read_checkpoint(path: Path, run_key: str, device: torch.device) -> dict[str, Any]:
+    with suppress(Exception):  # each of torch's readers fails in its own way
+        saved = torch.load(path, map_location=device, weights_only=True)
+        if saved["run"] == run_key:
+            return dict(saved)
+    raise TokenrtError(
+        f"{path} is from a run with other data or options. "
+        "Repeat those, or delete it to start again."
+    )
 
 
 def _optimizer(module: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
@@ -178,7 +206,7 @@ def _optimizer(module: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(not name.startswith(recipe.frozen))
         rate = recipe.pretrained_rate if name.startswith(recipe.pretrained) else recipe.new_rate
-        groups.setdefault((rate, 0.05 * (parameter.ndim > 1)), []).append(parameter)
+        groups.setdefault((rate, 0.05 if parameter.ndim > 1 else 0), []).append(parameter)
     return torch.optim.AdamW(
         [
             {"params": group, "lr": lr, "weight_decay": decay}

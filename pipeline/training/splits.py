@@ -8,7 +8,7 @@ import numpy as np
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.folders import open_folder
 from tokenrt.errors import TokenrtError
-from tokenrt.preprocess import Task
+from tokenrt.types import Task
 
 LAYOUTS = {
     "classification": "one folder of images for each class",

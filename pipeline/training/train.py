@@ -12,11 +12,9 @@ import torch
 from tokenrt.calib.images import sample_images
 from tokenrt.calib.policy import calibrate
 from tokenrt.calib.tolerance import Tolerances
-from tokenrt.console import progress, say, stage
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.images import fingerprint
 from tokenrt.errors import TokenrtError
-from tokenrt.files import claiming, digest, file_digest, is_stream
 from tokenrt.pipeline.catalogue import ModelSpec
 from tokenrt.pipeline.imagenet import with_names
 from tokenrt.pipeline.models.network import Network, new_network, normalise
@@ -27,8 +25,11 @@ from tokenrt.pipeline.training.loop import Settings, fit
 from tokenrt.pipeline.training.splits import open_splits
 from tokenrt.pipeline.training.warm_start import start_from_file, start_from_imagenet
 from tokenrt.pipeline.weights_card import is_safetensors, notice_of, read_card
-from tokenrt.preprocess import Size, preprocess
+from tokenrt.preprocess import preprocess
 from tokenrt.result import ResultMaker
+from tokenrt.types import Size
+from tokenrt.utils.console import progress, say, stage
+from tokenrt.utils.files import claiming, digest, file_digest, is_stream
 
 LARGEST_DEFAULT_PIXELS = 512 * 512
 
@@ -102,7 +103,7 @@ def save_with_ranges(network: Network, images: list[Path], out: Path) -> None:
             Tolerances.measured(rewritten, stored.size),
         )
         calibration = calibrate(rewritten, sample.images, results, probe)
-        calibration = replace(calibration, images=sample.fingerprints)
+        calibration = msgspec.structs.replace(calibration, images=sample.fingerprints)
         say(f"  {calibration.verdict}")
         save_network(replace(stored, ranges=msgspec.json.decode(calibration.encode())), out)
 

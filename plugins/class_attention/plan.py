@@ -1,6 +1,6 @@
 """Attention for one query."""
 
-from tokenrt.fused import FusedNode
+from tokenrt.bundle.fused import FusedNode
 from tokenrt.plugins.planning import Planner, View
 from tokenrt.plugins.steps.attention import attend_and_project, in_base_two
 from tokenrt.plugins.steps.layers import PackedLayer, norm_of

@@ -1,9 +1,9 @@
 """The last MLP and the head, in three steps."""
 
-from tokenrt.fused import FusedNode
+from tokenrt.bundle.fused import FusedNode
 from tokenrt.plugins.planning import Planner, View
 from tokenrt.plugins.steps.layers import PackedLayer, norm_of
-from tokenrt.plugins.steps.products import Finish, linear, normalised_linear
+from tokenrt.plugins.steps.products import Epilogue, linear, normalised_linear
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
@@ -11,7 +11,7 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
     expand = PackedLayer.read(node, "expand").after(*norm_of(node, "norm"))
     project = PackedLayer.read(node, "project")
     hidden, token = planner.scratch(1, expand.outputs, project.dtype), planner.scratch(1, x.width)
-    normalised_linear(planner, expand, x, hidden, epsilon, Finish(gelu=True, then=project))
-    linear(planner, project, hidden, token, Finish(residual=x))
+    normalised_linear(planner, expand, x, hidden, epsilon, Epilogue(gelu=True, next_layer=project))
+    linear(planner, project, hidden, token, Epilogue(residual=x))
     head = PackedLayer.read(node, "head").after(*norm_of(node, "last_norm"))
-    normalised_linear(planner, head, token, output, node.attributes["last_epsilon"], Finish())
+    normalised_linear(planner, head, token, output, node.attributes["last_epsilon"], Epilogue())

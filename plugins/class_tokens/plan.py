@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenrt.fused import FusedNode
+from tokenrt.bundle.fused import FusedNode
 from tokenrt.plugins.planning import Planner, Step, Tactic, View, call
 from tokenrt.plugins.steps.layers import norm_of
 from tokenrt.plugins.steps.norms import class_token_parameters
@@ -19,5 +19,5 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
             continue
         epsilon = node.attributes["epsilon"]
         arguments, sizes = class_token_parameters(x, norm, epsilon, None, position, kept)
-        passing = call("steps.norm_kernels:pass_class_token", (1, 1), arguments, 2, 2, **sizes)
+        passing = call("kernels.norm:pass_class_token", (1, 1), arguments, 2, 2, **sizes)
         planner.steps.append(Step(1, [Tactic([passing])]))

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenrt.fused import FusedNode
-from tokenrt.kernels.plan import Port
+from tokenrt.bundle.fused import FusedNode
+from tokenrt.bundle.launch_plan import Port
 from tokenrt.plugins.cases import Case, Constants, norm, random_norm
 from tokenrt.plugins.class_tokens import KIND
 
@@ -23,7 +23,7 @@ def case(width: int, blocks: int, with_norm: bool = True) -> Case:
     constants = {"positions": positions} | (random_norm("norm", width, random) if with_norm else {})
     inputs = [*[Port((7, width))] * (blocks - 1), Port((1 if with_norm else 7, width))]
     node = FusedNode(KIND, {"epsilon": 1e-6}, inputs, Port((blocks, width)), constants)
-    return Case(f"{KIND} {width} {blocks}{' no norm' * (not with_norm)}", node, reference)
+    return Case(f"{KIND} {width} {blocks}{'' if with_norm else ' no norm'}", node, reference)
 
 
 def cases() -> list[Case]:

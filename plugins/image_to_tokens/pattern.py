@@ -22,23 +22,8 @@ def match(node: gs.Node) -> Match | None:
         return None
     if len(joined.outputs[0].shape) != 3 or stem.inputs[1].shape[1] != 3:
         return None
-    channels, first = stem.inputs[1].shape[0], joined.inputs[0]
-    shape = (*stem.inputs[1].shape[2:], *stem.attrs.get("strides", ()), *stem.attrs.get("pads", ()))
-    pools = all(list(node.attrs.get(name, ())) == list(each) for name, each in POOLING.items())
-    if shape != (7, 7, 2, 2, 3, 3, 3, 3) or channels not in CHANNELS or not pools:
-        raise NearMissError(
-            "its stem is not the one that has a kernel",
-            "use a 7x7 convolution with stride 2 and padding 3, to 32, 64 or 128 channels, and 3x3 "
-            "pooling with stride 2 and padding 1",
-        )
-    if (
-        patches.op != "Conv"
-        or tuple(patches.attrs.get("strides", ())) != patches.inputs[1].shape[2:]
-    ):
-        raise NearMissError(
-            "its patches overlap, or are not cut by a convolution",
-            "use a convolution whose stride is its size",
-        )
+    first = joined.inputs[0]
+    _check_layers(stem, node, patches)
     token = expanded.inputs[0] if (expanded := producer(first, "Expand")) else first
     if not is_constant(token) or not (pixels := _pixels(stem.inputs[0])):
         raise NearMissError(
@@ -78,6 +63,26 @@ def match(node: gs.Node) -> Match | None:
         return Group(KIND, {}, [images]), y
 
     return Match([images], output, define)
+
+
+def _check_layers(stem: gs.Node, pool: gs.Node, patches: gs.Node) -> None:
+    channels = stem.inputs[1].shape[0]
+    shape = (*stem.inputs[1].shape[2:], *stem.attrs.get("strides", ()), *stem.attrs.get("pads", ()))
+    pools = all(list(pool.attrs.get(name, ())) == list(each) for name, each in POOLING.items())
+    if shape != (7, 7, 2, 2, 3, 3, 3, 3) or channels not in CHANNELS or not pools:
+        raise NearMissError(
+            "its stem is not the one that has a kernel",
+            "use a 7x7 convolution with stride 2 and padding 3, to 32, 64 or 128 channels, and 3x3 "
+            "pooling with stride 2 and padding 1",
+        )
+    if (
+        patches.op != "Conv"
+        or tuple(patches.attrs.get("strides", ())) != patches.inputs[1].shape[2:]
+    ):
+        raise NearMissError(
+            "its patches overlap, or are not cut by a convolution",
+            "use a convolution whose stride is its size",
+        )
 
 
 def _pixels(tensor: gs.Tensor) -> tuple[gs.Tensor, np.ndarray, np.ndarray] | None:

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenrt.fused import FusedNode
+from tokenrt.bundle.fused import FusedNode
 from tokenrt.plugins.planning import Planner, View
 from tokenrt.plugins.steps.layers import PackedLayer
-from tokenrt.plugins.steps.products import Finish, Windows, convolution
+from tokenrt.plugins.steps.products import Epilogue, Windows, convolution
 from tokenrt.plugins.steps.stem import stem_layer, stem_steps
 from tokenrt.plugins.steps.tiles import PATCH_TILES
 
@@ -18,10 +18,10 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
     height, width, _ = node.inputs[0].shape
     stem, patches = _within_range(stem_layer(node), PackedLayer.read(node, "patches"))
     pooled = planner.scratch(height * width // 16, stem.outputs, patches.dtype)
-    stem_steps(planner, stem, inputs[0], (height, width), pooled, Finish(), is_pooled=True)
+    stem_steps(planner, stem, inputs[0], (height, width), pooled, Epilogue(), is_pooled=True)
     windows = Windows(height // 4, width // 4, patches.weight.shape[1], lead=1)
-    finish = Finish(residual=planner.constant(node.constants["positions"]))
-    convolution(planner, patches, pooled, output, windows, PATCH_TILES, finish)
+    epilogue = Epilogue(residual=planner.constant(node.constants["positions"]))
+    convolution(planner, patches, pooled, output, windows, PATCH_TILES, epilogue)
 
 
 def _within_range(stem: PackedLayer, patches: PackedLayer) -> tuple[PackedLayer, PackedLayer]:

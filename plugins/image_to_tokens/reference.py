@@ -4,8 +4,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
-from tokenrt.fused import FusedNode
-from tokenrt.kernels.plan import Port
+from tokenrt.bundle.fused import FusedNode
+from tokenrt.bundle.launch_plan import Port
 from tokenrt.plugins.cases import Case, Constants, operands, random_layer, types_title
 from tokenrt.plugins.image_to_tokens import KIND
 
@@ -45,7 +45,7 @@ def case(
         constants["patches.weight"] = constants["patches.weight"] / gain[:, None, None]
     node = FusedNode(KIND, {}, [Port((*size, 3), "uint8")], Port((tokens, width)), constants)
     title = f"{KIND} {width} {size[0]}x{size[1]} {types_title(int8)}"
-    return Case(title + " huge channel" * (outlier != 1), node, reference)
+    return Case(title if outlier == 1 else f"{title} huge channel", node, reference)
 
 
 def cases() -> list[Case]:

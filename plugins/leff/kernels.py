@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tokenrt.plugins.steps.element_kernels import (
+from tokenrt.plugins.kernels.elementwise import (
     add_products,
     as_stored,
     await_inputs,
@@ -13,9 +13,9 @@ from tokenrt.plugins.steps.element_kernels import (
     in_parts,
     pairs_to_int8,
 )
-from tokenrt.plugins.steps.epilogue_kernels import finished, zero_sums
-from tokenrt.plugins.steps.norm_kernels import pass_class_token
-from tokenrt.plugins.steps.product_kernels import add_all_products
+from tokenrt.plugins.kernels.epilogue import finished, zero_sums
+from tokenrt.plugins.kernels.norm import pass_class_token
+from tokenrt.plugins.kernels.product import add_all_products
 
 
 @triton.jit

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tokenrt.fused import FusedNode
-from tokenrt.kernels.targets import ORIN
+from tokenrt.bundle.fused import FusedNode
+from tokenrt.bundle.targets import ORIN
 from tokenrt.plugins.planning import (
     IDLE,
     LOADED,
@@ -20,9 +20,9 @@ from tokenrt.plugins.planning import (
 )
 from tokenrt.plugins.steps.layers import PackedLayer, norm_of
 from tokenrt.plugins.steps.norms import class_token_parameters
-from tokenrt.plugins.steps.product import Finish, Product
+from tokenrt.plugins.steps.product import Epilogue, Product
 from tokenrt.plugins.steps.products import linear_tactics, normalised_linear
-from tokenrt.preprocess import Size
+from tokenrt.types import Size
 
 Arguments = dict[str, View | None]
 Sizes = dict[str, Constant]
@@ -31,7 +31,7 @@ Sizes = dict[str, Constant]
 SHAPES = ((1, 64, 4, IDLE, None), (7, 64, 8, LOADED, None), (14, 32, 2, LOADED, ORIN))
 ACROSS = 16
 WIDEST_FUSED = 256  # past this, every program reading all of the weights costs more than is saved
-ROUNDER = 1536  # from 1024 to 2048, FP16 holds the whole numbers and nothing else
+FP16_ROUNDER = 1536  # from 1024 to 2048, FP16 holds the whole numbers and nothing else
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
@@ -45,7 +45,7 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
     )
     expanded = planner.scratch(patches.rows, depth)
     mixed = planner.scratch(patches.rows, depth, project.dtype)
-    normalised_linear(planner, expand, patches, expanded, epsilon, Finish(gelu=True))
+    normalised_linear(planner, expand, patches, expanded, epsilon, Epilogue(gelu=True))
 
     taps = [*node.constants["mix.weight"].reshape(depth, 9).T, node.constants["mix.bias"]]
     arguments = {
@@ -56,7 +56,7 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
     class_norm = planner.constant(norm_of(node, "class_norm"))
     last_gelu = bool(node.attributes["last_gelu"])
     projection = Product(
-        planner, project, output.lines(1, patches.rows), Finish(last_gelu, patches)
+        planner, project, output.lines(1, patches.rows), Epilogue(last_gelu, patches)
     )
 
     def mix_and_project(position: View | None = None, kept: View | None = None) -> Step:
@@ -114,5 +114,5 @@ def _operand(project: PackedLayer) -> np.ndarray:
     steps = np.rint(shift)
     fits = np.abs(steps).max() <= 512 and np.abs(gain).max() < 6e4
     if fits and np.abs(shift - steps).max() < 0.01:
-        return np.array([gain, steps + ROUNDER], np.float16)
+        return np.array([gain, steps + FP16_ROUNDER], np.float16)
     return project.operand

@@ -45,7 +45,7 @@ class Heads:
             # A layer's stored ranges are for its input, so one with a new input gets a new name.
             layer = self.layers[at]
             name = layer.name if len(layer.weight) == width else f"{layer.name}.all_heads"
-            name += f".{at}" * any(each.name == name for each in made)
+            name = f"{name}.{at}" if any(each.name == name for each in made) else name
             made.append(measure_linear(name, x, self.tensors[at], TO_ROWS[at]))
         query = replace(made[0], weight=made[0].weight * self.scale, bias=made[0].bias * self.scale)
         return [query, *made[1:]]

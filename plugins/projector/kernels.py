@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from tokenrt.plugins.map_kernels import SLOTS, token_logits, token_shares
-from tokenrt.plugins.steps.element_kernels import await_inputs
+from tokenrt.plugins.kernels.elementwise import await_inputs
+from tokenrt.plugins.kernels.maps import SLOTS, token_logits, token_shares
 
 
 @triton.jit

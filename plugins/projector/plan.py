@@ -1,6 +1,6 @@
 """The projector in one launch."""
 
-from tokenrt.fused import FusedNode
+from tokenrt.bundle.fused import FusedNode
 from tokenrt.plugins.planning import Planner, Step, Tactic, View, call, dividing, tiles
 
 SHAPES = ((64, 64), (16, 256))  # positions and channels at a time: for large maps, and deep ones

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from tokenrt.fused import FusedNode
-from tokenrt.kernels.plan import Port
+from tokenrt.bundle.fused import FusedNode
+from tokenrt.bundle.launch_plan import Port
 from tokenrt.plugins.cases import Case, Constants
 from tokenrt.plugins.projector import KIND
 
@@ -17,9 +17,9 @@ def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Te
 
 
 def case(shape: tuple[int, int, int], tokens: int, scale: float, bias: bool = False) -> Case:
-    inputs = [shape, *[(tokens, shape[0])] * 2, *[(tokens, 1)] * bias]
+    inputs = [shape, (tokens, shape[0]), (tokens, shape[0]), *([(tokens, 1)] if bias else [])]
     node = FusedNode(KIND, {}, list(map(Port, inputs)), Port(shape), {})
-    title = f"{KIND} {'x'.join(map(str, shape))} {tokens}{' huge logits' * (scale > 10)}"
+    title = f"{KIND} {'x'.join(map(str, shape))} {tokens}{' huge logits' if scale > 10 else ''}"
     return Case(title, node, reference, scale)
 
 

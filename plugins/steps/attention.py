@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenrt.kernels.targets import ORIN
+from tokenrt.bundle.targets import ORIN
 from tokenrt.plugins.planning import (
     ANY,
     BUSY,
@@ -23,7 +23,7 @@ from tokenrt.plugins.planning import (
     tiles,
 )
 from tokenrt.plugins.steps.layers import PackedLayer
-from tokenrt.plugins.steps.products import FEW_ROWS, Finish, linear
+from tokenrt.plugins.steps.products import FEW_ROWS, Epilogue, linear
 
 # (queries, keys, stages, what it suits)
 SHAPES = ((64, 128, 3, IDLE), (64, 64, 2, BUSY), (128, 64, 2, BUSY), (128, 32, 3, FULL))
@@ -50,7 +50,7 @@ def attend_and_project(
 
     def tactic(kernel: str, loads: Loads, warps: int, stages: int, **shape: Any) -> Tactic:
         attend = call(
-            f"steps.attention_kernels:{kernel}",
+            f"kernels.attention:{kernel}",
             (tiles(queries.rows, shape["ROWS"]), heads),
             {"queries": queries, "keys": keys, "values": values, "operand": operand, "out": mixed},
             warps,
@@ -83,4 +83,4 @@ def attend_and_project(
         whole = tactic("attend_in_parts", ANY, rows // 16, 1, ROWS=rows, KEY_PARTS=parts)
         tactics.append(replace(whole, only_sm=ORIN))
     planner.steps.append(Step(keys.rows, tactics))
-    linear(planner, project, mixed, out, Finish(residual=residual))
+    linear(planner, project, mixed, out, Epilogue(residual=residual))

@@ -1,12 +1,12 @@
 """The tactics that Jetsons get beside the measured ones. The device times both."""
 
-from tokenrt.kernels.targets import ORIN
+from tokenrt.bundle.targets import ORIN
 from tokenrt.plugins.planning import Tactic, View, call, tiles
 from tokenrt.plugins.steps import orin_shapes
 from tokenrt.plugins.steps.norms import halves
 from tokenrt.plugins.steps.product import Product, Windows
 from tokenrt.plugins.steps.tiles import TENSOR_MEMORY_TILES, Tile
-from tokenrt.preprocess import Size
+from tokenrt.types import Size
 
 
 def product_tiles(product: Product, source: View) -> list[Tile]:
@@ -33,7 +33,7 @@ def sliding(product: Product, source: View, windows: Windows) -> list[Tactic]:
     strips = tiles(windows.width, strip.across) * tiles(windows.height, strip.lines)
     names = ("weight", "scale", "bias", "residual", "residual_gain", "out")
     slide = call(
-        "steps.sliding_kernels:slide",
+        "kernels.sliding:slide",
         (product.padded // strip.columns, strips),
         {"source": source, **{name: product.arguments[name] for name in names}},
         strip.warps,
@@ -59,7 +59,7 @@ def by_rows(product: Product, source: View, norm: View, epsilon: float) -> list[
     names = ("weight", "scale", "bias", "operand", "out", "batch")
     sizes = {name: each for name, each in product.constants.items() if name != "RESIDUAL_IMAGE"}
     project = call(
-        "steps.product_kernels:project_rows",
+        "kernels.product:project_rows",
         (product.padded // band.span, product.out.rows),
         {"source": source, "norm": norm, **{name: product.arguments[name] for name in names}},
         8,
@@ -82,7 +82,7 @@ def pooled_stem(product: Product, blocks: View, size: Size, out: View) -> list[T
     is_int8 = product.layer.dtype == "int8"
     strip = orin_shapes.stem_strip((height, width), out.width, product.batch, is_int8)
     fused = call(
-        "steps.stem_kernels:convolve_and_pool",
+        "kernels.stem:convolve_and_pool",
         (out.width // strip.columns, tiles(width, strip.across - 1) * tiles(height, strip.lines)),
         {"source": blocks, **constants, "out": out},
         strip.warps,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokenrt.fused import FusedNode
+from tokenrt.bundle.fused import FusedNode
 
 
 @dataclass(frozen=True)

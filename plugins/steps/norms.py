@@ -23,7 +23,7 @@ def normalise(
     else:
         rows, warps = (4, 4) if idle else (8, 4)
     return call(
-        "steps.norm_kernels:normalise",
+        "kernels.norm:normalise",
         (1, source.rows),
         {"source": source, "norm": norm, "out": out, "batch": BATCH},
         warps,

@@ -7,10 +7,10 @@ waves. The rules were chosen by simulated time, and have not been timed on a GPU
 
 from dataclasses import dataclass
 
-from tokenrt.kernels.targets import ORIN
+from tokenrt.bundle.targets import ORIN
 from tokenrt.plugins.planning import ANY, dividing, power_of_two, powers_of_two, tiles
 from tokenrt.plugins.steps.tiles import Tile
-from tokenrt.preprocess import Size
+from tokenrt.types import Size
 
 MULTIPROCESSORS = (8, 16)  # an Orin Nano's and an AGX Orin's
 MOST_ROWS = {64: 208, 128: 208, 192: 112}  # by a tile's columns; with more, eight warps spill

@@ -5,7 +5,7 @@ from math import gcd
 
 import numpy as np
 
-from tokenrt.kernels.targets import B200, THOR
+from tokenrt.bundle.targets import B200, THOR
 from tokenrt.plugins.planning import (
     BATCH,
     Call,
@@ -37,24 +37,24 @@ class Windows:
 
 
 @dataclass(frozen=True)
-class Finish:
+class Epilogue:
     """What follows a layer's bias, in this order."""
 
     gelu: bool = False
     residual: View | None = None
     residual_gain: np.ndarray | None = None
     relu: bool = False
-    then: PackedLayer | None = None  # the layer whose operand the result is
+    next_layer: PackedLayer | None = None  # the layer whose operand the result is
 
 
 class Product:
     """One layer with its output."""
 
-    def __init__(self, planner: Planner, layer: PackedLayer, out: View, finish: Finish) -> None:
+    def __init__(self, planner: Planner, layer: PackedLayer, out: View, epilogue: Epilogue) -> None:
         self.layer, self.out, self.depth = layer, out, layer.weight[0].size
         self.padded = 16 if layer.outputs <= 16 else tiles(layer.outputs, 32) * 32
         self.batch, self.operand_bytes = planner.batch, np.dtype(layer.dtype).itemsize
-        residual, then = finish.residual, finish.then
+        residual, following = epilogue.residual, epilogue.next_layer
 
         def constant(array: np.ndarray | None, dtype: str = "float32") -> View | None:
             """Padded to whole tiles of columns."""
@@ -67,9 +67,11 @@ class Product:
             "weight": constant(layer.weight, layer.dtype),
             "scale": constant(layer.scale),
             "bias": constant(layer.bias),
-            "operand": planner.constant(then.operand) if then and then.dtype == "int8" else None,
+            "operand": planner.constant(following.operand)
+            if following and following.dtype == "int8"
+            else None,
             "residual": residual,
-            "residual_gain": constant(finish.residual_gain),
+            "residual_gain": constant(epilogue.residual_gain),
             "out": out,
             "batch": BATCH,
         }
@@ -79,8 +81,8 @@ class Product:
             "K": self.depth,
             "N": out.row,  # a map's padding gets zeros, so that its stores stay wide
             "PADDED_N": self.padded,
-            "GELU": finish.gelu,
-            "RELU": finish.relu,
+            "GELU": epilogue.gelu,
+            "RELU": epilogue.relu,
             "RESIDUAL_IMAGE": 0 if is_shared or not residual else residual.image,
             "OUT_IMAGE": out.image,
         }
@@ -91,7 +93,7 @@ class Product:
         runs, columns = side if windows.pad else 1, gcd(self.padded, tile.columns)
         step = dividing(run := side // runs * source.width, tile.step // size)
         convolve = call(
-            "steps.product_kernels:convolve",
+            "kernels.product:convolve",
             (self.padded // columns, self.out.rows),
             {"source": source, **self.arguments},
             tile.warps,
@@ -124,7 +126,7 @@ class Product:
     ) -> Call:
         columns = dividing(self.padded, columns)
         return call(
-            "steps.product_kernels:project_once",
+            "kernels.product:project_once",
             (self.padded // columns, self.out.rows),
             {"source": source, "norm": norm, **self.arguments},
             8 if norm else 4,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenrt.fused import FusedNode
+from tokenrt.bundle.fused import FusedNode
 from tokenrt.plugins.planning import (
     BATCH,
     BUSY,
@@ -19,9 +19,9 @@ from tokenrt.plugins.planning import (
 )
 from tokenrt.plugins.steps import jetson
 from tokenrt.plugins.steps.layers import PackedLayer
-from tokenrt.plugins.steps.product import Finish, Product, Windows
+from tokenrt.plugins.steps.product import Epilogue, Product, Windows
 from tokenrt.plugins.steps.tiles import STEM_TILES
-from tokenrt.preprocess import Size
+from tokenrt.types import Size
 
 CHANNELS = (32, 64, 128)
 POOLING = {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [2, 2]}
@@ -39,14 +39,14 @@ def stem_steps(
     images: View,
     size: Size,
     out: View,
-    finish: Finish,
+    epilogue: Epilogue,
     is_pooled: bool,
 ) -> None:
     windows = Windows(size[0] // 2 + 3, size[1] // 2 + 3)
     blocks = planner.scratch(windows.height * windows.width, 16, stem.dtype)
     operand = planner.constant(np.pad(stem.operand, ((0, 0), (0, 1))))
     lay_out = call(
-        "steps.stem_kernels:lay_out_pixels",
+        "kernels.stem:lay_out_pixels",
         (1, blocks.rows),
         {"images": images, "operand": operand, "out": blocks, "batch": BATCH},
         HEIGHT=size[0],
@@ -58,7 +58,7 @@ def stem_steps(
     taps = np.pad(stem.weight, ((0, 0), (0, 1), (0, 1), (0, 1))).reshape(-1, 4, 2, 4, 2, 4)
     stem = replace(stem, weight=taps.swapaxes(2, 3).reshape(-1, 4, 4, 16))
     features = planner.scratch(4 * out.rows, out.width, out.dtype) if is_pooled else out
-    product = Product(planner, stem, features, finish)
+    product = Product(planner, stem, features, epilogue)
     tactics = [product.looped(blocks, tile, windows) for tile in STEM_TILES]
     if is_pooled:
         map_size = size[0] // 2, size[1] // 2
@@ -77,7 +77,7 @@ def _pooling_tactics(source: View, size: Size, out: View) -> list[Tactic]:
     tactics = []
     for rows, loads in ((32, (IDLE[0], BUSY[1])), (32, FULL), (16, FULL)):
         pool = call(
-            "steps.stem_kernels:max_pool",
+            "kernels.stem:max_pool",
             (1, out.rows),
             {"source": source, "out": out, "batch": BATCH},
             HEIGHT=size[0],

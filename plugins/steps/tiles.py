@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from tokenrt.kernels.targets import THOR
+from tokenrt.bundle.targets import THOR
 from tokenrt.plugins.planning import ANY, BUSY, FULL, IDLE, LOADED, Loads
 
 

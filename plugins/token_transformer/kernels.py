@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from tokenrt.plugins.map_kernels import token_shares
-from tokenrt.plugins.steps.element_kernels import await_inputs, gain_and_shift
+from tokenrt.plugins.kernels.elementwise import await_inputs, gain_and_shift
+from tokenrt.plugins.kernels.maps import token_shares
 
 
 @triton.jit

@@ -2,18 +2,18 @@
 
 from math import gcd
 
-from tokenrt.fused import FusedNode
+from tokenrt.bundle.fused import FusedNode
 from tokenrt.plugins.planning import Planner, Step, Tactic, View, call, dividing, power_of_two
 from tokenrt.plugins.steps.layers import PackedLayer, norm_of
 from tokenrt.plugins.steps.norms import normalise
-from tokenrt.plugins.steps.products import Finish, linear, normalised_linear, normalised_linears
+from tokenrt.plugins.steps.products import Epilogue, linear, normalised_linear, normalised_linears
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     (x,), epsilon, second = inputs, node.attributes["epsilon"], node.attributes["second_epsilon"]
     norm, second_norm = norm_of(node, "norm"), norm_of(node, "second_norm")
     layers = {role: PackedLayer.read(node, role, "key").after(*norm) for role in ("key", "query")}
-    made = normalised_linears(planner, layers, lambda _: x, epsilon, few=True)
+    made = normalised_linears(planner, layers, lambda _: x, epsilon, single_tactic=True)
     keys, queries = made["key"], made["query"]
     mixed, residual = planner.scratch(x.rows, x.width), planner.scratch(x.rows, x.width)
     columns, slots = dividing(x.width, 64), max(16, power_of_two(x.rows))
@@ -43,12 +43,12 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
         PackedLayer.read(node, "expand").after(*second_norm),
         PackedLayer.read(node, "project"),
     )
-    hidden, finish = (
+    hidden, epilogue = (
         planner.scratch(x.rows, expand.outputs, project.dtype),
-        Finish(relu=True, then=project),
+        Epilogue(relu=True, next_layer=project),
     )
     if expand.dtype == "int8":
-        normalised_linear(planner, expand, mixed, hidden, second, finish, few=True)
+        normalised_linear(planner, expand, mixed, hidden, second, epilogue, single_tactic=True)
     else:
-        linear(planner, expand, residual, hidden, finish, few=True)
-    linear(planner, project, hidden, output, Finish(residual=residual), few=True)
+        linear(planner, expand, residual, hidden, epilogue, single_tactic=True)
+    linear(planner, project, hidden, output, Epilogue(residual=residual), single_tactic=True)

@@ -3,8 +3,8 @@
 import numpy as np
 from torch import Tensor
 
-from tokenrt.fused import FusedNode
-from tokenrt.kernels.plan import Port
+from tokenrt.bundle.fused import FusedNode
+from tokenrt.bundle.launch_plan import Port
 from tokenrt.plugins.cases import (
     Case,
     Constants,

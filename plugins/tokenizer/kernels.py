@@ -7,8 +7,8 @@ Up to four maps go side by side. A constant that is a tuple has an entry for eac
 import triton
 import triton.language as tl
 
-from tokenrt.plugins.map_kernels import SLOTS, token_logits
-from tokenrt.plugins.steps.element_kernels import await_inputs, computed_once, widened
+from tokenrt.plugins.kernels.elementwise import await_inputs, computed_once, widened
+from tokenrt.plugins.kernels.maps import SLOTS, token_logits
 
 
 @triton.jit

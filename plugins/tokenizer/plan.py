@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from math import gcd
 
-from tokenrt.fused import FusedNode
+from tokenrt.bundle.fused import FusedNode
 from tokenrt.plugins.planning import (
     Constant,
     Planner,

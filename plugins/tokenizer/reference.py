@@ -3,8 +3,8 @@
 import numpy as np
 from torch import Tensor
 
-from tokenrt.fused import FusedNode
-from tokenrt.kernels.plan import Port
+from tokenrt.bundle.fused import FusedNode
+from tokenrt.bundle.launch_plan import Port
 from tokenrt.plugins.cases import Case, Constants
 from tokenrt.plugins.tokenizer import KIND
 
@@ -26,12 +26,13 @@ def case(
     node = FusedNode(
         KIND,
         {"tokens": tokens},
-        [Port(shape), *[Port((tokens, channels))] * recurrent],
+        [Port(shape), Port((tokens, channels))] if recurrent else [Port(shape)],
         Port((tokens, channels)),
         {} if recurrent else {"filters": filters.astype(np.float16).astype(np.float32)},
     )
-    title = f"{KIND} {'x'.join(map(str, shape))} {tokens}{' recurrent' * recurrent}"
-    title += " huge logits" * (scale > 10)
+    title = f"{KIND} {'x'.join(map(str, shape))} {tokens}{' recurrent' if recurrent else ''}"
+    if scale > 10:
+        title += " huge logits"
     return Case(title, node, reference, scale)
 
 

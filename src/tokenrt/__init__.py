@@ -10,8 +10,19 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from tokenrt.model import Model
+    from tokenrt.result import Result
 
-__all__ = ["TokenrtError", "build", "load"]
+__all__ = ["Model", "Result", "TokenrtError", "build", "load"]
+
+
+def __getattr__(name: str) -> type:
+    """These two import NumPy and OpenCV, which `tokenrt --help` should not wait for."""
+    if name not in ("Model", "Result"):
+        raise AttributeError(f"module 'tokenrt' has no attribute {name!r}")
+    from tokenrt.model import Model
+    from tokenrt.result import Result
+
+    return Model if name == "Model" else Result
 
 
 def build(
@@ -29,14 +40,16 @@ def build(
     `options` are the command's, in lower case: weights, onnx, calib, size, batch, target, plugins,
     policy, labels, task, mean, std, resize, crop and onnx_output.
     """
-    from tokenrt.host import require_host
     from tokenrt.options import BuildOptions, as_path
+    from tokenrt.utils.extras import require_host
 
     given = BuildOptions.from_keywords(model=model, precision=precision, **options)
-    host = require_host("tokenrt.build", "build")
+    require_host("tokenrt.build")
+    from tokenrt.pipeline.build import make_engine
+
     paths = as_path("out", out), as_path("data", data)
     try:
-        bundle, _ = host.make_engine(given, *paths, max_drop, backend)
+        bundle, _ = make_engine(given, *paths, max_drop, backend)
     except OSError as error:
         raise TokenrtError(str(error)) from error
     return bundle.folder
@@ -47,10 +60,10 @@ def load(bundle: str | Path, backend: str = "auto") -> Model:
 
     Use the model in a `with` block, or call its `close`, to free the GPU's memory at once.
     """
-    from tokenrt.backends import open_backend
+    from tokenrt.backends.frames import open_frames
     from tokenrt.bundle import open_bundle
+    from tokenrt.engine.opening import open_backend
     from tokenrt.model import Model
-    from tokenrt.staging.frames import open_frames
 
     opened = open_bundle(bundle)
     running = open_backend(opened, backend)

@@ -6,15 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from tokenrt.backends import CONFIDENCE, Backend
-from tokenrt.bundle import Manifest
+from tokenrt.backends.frames import GpuFrames, Staged
+from tokenrt.bundle.manifest import Manifest
 from tokenrt.errors import TokenrtError
 from tokenrt.paint import Paint
-from tokenrt.preprocess import Size, preprocess
+from tokenrt.preprocess import preprocess
 from tokenrt.result import UNLABELLED, Result, ResultMaker
-from tokenrt.staging.frames import GpuFrames, Staged
+from tokenrt.types import Size
 
 
 class Model:
+    """A bundle that is ready to run. `tokenrt.load` makes one. Threads may share it.
+
+    `labels` are the classes' names, by index. `manifest` describes the bundle.
+    """
+
     def __init__(
         self, manifest: Manifest, backend: Backend, frames: GpuFrames | None = None
     ) -> None:
@@ -44,13 +50,17 @@ class Model:
     def predict(
         self, frame: np.ndarray, confidence: bool = False, min_confidence: float = 0
     ) -> Result:
-        """`frame` is a BGR, BGRA or grey uint8 image of any size."""
+        """Runs one frame: a BGR, BGRA or grey uint8 array of any size, as OpenCV gives it.
+
+        For a segmenter, `confidence` also fetches each pixel's probabilities, and pixels whose
+        confidence is under `min_confidence` get 255 in the mask.
+        """
         return self.predict_batch([frame], confidence, min_confidence)[0]
 
     def predict_batch(
         self, frames: Sequence[np.ndarray], confidence: bool = False, min_confidence: float = 0
     ) -> list[Result]:
-        """Any number of frames, run as many at a time as the bundle allows."""
+        """As `predict`, for a list of any length. It runs `BATCH` frames at a time."""
         self.check_min_confidence(min_confidence)
         if isinstance(frames, np.ndarray) and _may_be_one_frame(frames):
             raise TokenrtError(
@@ -72,6 +82,7 @@ class Model:
             raise TokenrtError("MIN_CONFIDENCE is for a segmenter's pixels; this is a classifier.")
 
     def prepare(self, frame: np.ndarray) -> np.ndarray:
+        """The frame as the network takes it: (height, width, 3) BGR uint8, at the bundle's size."""
         return preprocess(frame, self.manifest.fit, self.manifest.size)
 
     def stage(self, frame: np.ndarray) -> np.ndarray | Staged:
@@ -93,11 +104,7 @@ class Model:
         paint: Paint | None = None,
     ) -> list[Result]:
         """For one batch. With `paint`, a staged frame is tinted too, if the GPU has its mask."""
-        names = ["mask" if self.is_segmenter else "logits"]
-        if self.is_segmenter and (confidence or min_confidence):
-            is_plain = not (self.result.repeats or self.manifest.multi_label)
-            names += [CONFIDENCE] * (is_plain and CONFIDENCE in self.backend.outputs)
-            names += ["logits"] * (confidence or CONFIDENCE not in names)
+        names = self._outputs_for(confidence, min_confidence)
         if self.gpu_frames:
             if not self.is_segmenter or (min_confidence and CONFIDENCE not in names):
                 paint = None
@@ -111,13 +118,27 @@ class Model:
             own = {name: each[at] for name, each in outputs.items()}
             result = self.result(own[names[0]], size)
             if self.is_segmenter:
-                result = replace(result, scores=own.get("logits"), certainty=own.get(CONFIDENCE))
+                result = replace(
+                    result, scores=own.get("logits"), confidence_map=own.get(CONFIDENCE)
+                )
             if min_confidence:
                 sure, scores = result.small_confidence, result.scores if confidence else None
                 mask = np.where(sure < min_confidence, np.uint8(UNLABELLED), result.output)
-                result = replace(result, output=mask, scores=scores, certainty=sure)
+                result = replace(result, output=mask, scores=scores, confidence_map=sure)
             results.append(result)
         return results
+
+    def _outputs_for(self, confidence: bool, min_confidence: float) -> list[str]:
+        """Only what is needed is copied from the GPU."""
+        if not self.is_segmenter:
+            return ["logits"]
+        if not (confidence or min_confidence):
+            return ["mask"]
+        # The kernel's confidence is a plain softmax's, which merged or independent classes are not.
+        is_softmax = not (self.result.repeats or self.manifest.multi_label)
+        if not (is_softmax and CONFIDENCE in self.backend.outputs):
+            return ["mask", "logits"]
+        return ["mask", CONFIDENCE, "logits"] if confidence else ["mask", CONFIDENCE]
 
 
 def _may_be_one_frame(array: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from tokenrt.data.labels import plain
+from tokenrt.labels import plain
 from tokenrt.preprocess import as_bgr, resize_mask
 
 Colour = tuple[int, int, int]  # RGB

@@ -8,10 +8,8 @@ import numpy as np
 from PIL import Image
 
 from tokenrt.errors import MAX_IMAGE_PIXELS, TokenrtError
+from tokenrt.types import Resize, Size, Task
 
-Task = Literal["classification", "segmentation"]
-Size = tuple[int, int]  # height, width
-Resize = Literal["crop", "stretch", "letterbox"]
 Interpolation = Literal["bicubic", "bilinear", "nearest"]
 
 DEFAULT_RESIZE: dict[Task, Resize] = {"classification": "crop", "segmentation": "stretch"}

@@ -7,22 +7,30 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-from tokenrt.data.labels import display_name, first_indices
 from tokenrt.errors import TokenrtError
-from tokenrt.preprocess import Size, resize_mask
+from tokenrt.labels import display_name, first_indices
+from tokenrt.preprocess import resize_mask
+from tokenrt.types import Size
 
 UNLABELLED = 255  # in a mask
 
 
 @dataclass(frozen=True)
 class Result:
+    """One frame's answer. It owns its memory, so it stays valid after the next frame.
+
+    A classifier's has `label`, `index`, `top`, `logits`, `probabilities` and `confidence`.
+    A segmenter's has `mask` and `shares`, and also `probabilities` and `confidence` if they were
+    asked for. Reading the other kind's raises `TokenrtError`.
+    """
+
     labels: Sequence[str]
     output: np.ndarray  # logits, or a class map at the network's size
     frame_size: Size
     multi_label: bool = False
     repeats: Sequence[tuple[int, int]] = ()  # a class, and the first that has its label
     scores: np.ndarray | None = None  # a segmenter's logits, if they were asked for
-    certainty: np.ndarray | None = None  # and its confidence, at the network's size
+    confidence_map: np.ndarray | None = None  # and its confidence, at the network's size
 
     @property
     def is_mask(self) -> bool:
@@ -30,16 +38,19 @@ class Result:
 
     @property
     def logits(self) -> np.ndarray:
+        """(classes,) FP32."""
         if self.is_mask:
             raise TokenrtError("A segmenter's result has a mask, not a label or logits.")
         return self.output
 
     @property
     def index(self) -> int:
+        """The likeliest class, as an index into `labels`."""
         return int(self.ranking[0])
 
     @property
     def label(self) -> str:
+        """The likeliest class's name."""
         return self.labels[self.index]
 
     @cached_property
@@ -58,8 +69,8 @@ class Result:
 
     @cached_property
     def small_confidence(self) -> np.ndarray:
-        if self.certainty is not None:
-            return self.certainty.astype(np.float32)
+        if self.confidence_map is not None:
+            return self.confidence_map.astype(np.float32)
         return np.take_along_axis(self._pixel_chances(), self.output[None], 0)[0]
 
     def top(self, count: int = 5) -> list[tuple[str, float]]:

@@ -3,20 +3,20 @@
 import os
 
 import pytest
-from small_cases import NATIVE, QUICK, by_title
 
+from tests.support.kernel_cases import QUICK, STANDARD, by_title
 from tokenrt.plugins.check import REPEATS, all_cases, case_checks, run_twins, twins_miss
-from tokenrt.plugins.native import reference as native
-from tokenrt.plugins.torch_ops import open_gpu
+from tokenrt.plugins.testing import standard_cases as standard
+from tokenrt.plugins.testing.torch_ops import open_gpu
 
-SMALL = QUICK + NATIVE
+SMALL = QUICK + STANDARD
 EVERYWHERE = [
     QUICK[1],
     QUICK[4],
     QUICK[9],
-    native.convolution((128, 9, 15), 128, 3, 1, (True,) * 3),
+    standard.convolution((128, 9, 15), 128, 3, 1, (True,) * 3),
 ]
-ON_ORIN = [QUICK[at] for at in (0, 5, 13, 15)] + NATIVE[2:5] + NATIVE[9:11]
+ON_ORIN = [QUICK[at] for at in (0, 5, 13, 15)] + STANDARD[2:5] + STANDARD[9:11]
 
 
 @pytest.fixture(scope="module")

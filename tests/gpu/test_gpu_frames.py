@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from others import photos
-from tampering import idle, tamper
 
 import tokenrt
+from tests.support.networks import photos
+from tests.support.tampering import idle, tamper
+from tokenrt.backends import frames as staging
 from tokenrt.benchmarks.video import moving_scene
+from tokenrt.cuda.frames.rehearsal import Rehearsal
 from tokenrt.model import Model
 from tokenrt.paint import Paint
 from tokenrt.preprocess import USUAL_FITS, Fit
-from tokenrt.staging import frames as staging
-from tokenrt.staging.rehearsal import Rehearsal
 from tokenrt.video import run
 
 on_orin = pytest.mark.quick_on("orin-nano")

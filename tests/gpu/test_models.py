@@ -10,22 +10,22 @@ from contextlib import closing
 import cv2
 import numpy as np
 import pytest
-from others import photos, write_images
 
 import tokenrt
+from tests.support.networks import photos, write_images
 from tokenrt import TokenrtError
 from tokenrt.backends import replaying
 from tokenrt.backends.cuda import CudaBackend
 from tokenrt.benchmarks import gpu as benchmark
 from tokenrt.benchmarks.video import moving_scene
 from tokenrt.bundle import PROBE, open_bundle
-from tokenrt.files import digest
-from tokenrt.gpu import call, driver
-from tokenrt.kernels import operations
-from tokenrt.probe import Probe
+from tokenrt.bundle.probe import Probe
+from tokenrt.cuda import operations
+from tokenrt.cuda.gpu import call, driver
+from tokenrt.cuda.resources import Resources
+from tokenrt.cuda.streams import cuda_context
 from tokenrt.report import make_report
-from tokenrt.resources import Resources
-from tokenrt.streams import cuda_context
+from tokenrt.utils.files import digest
 from tokenrt.video import run
 
 on_orin = pytest.mark.quick_on("orin-nano")

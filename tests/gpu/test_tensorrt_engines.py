@@ -11,27 +11,29 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from filelock import FileLock
-from others import export, photos, seeded
-from tensorrt_standin import TensorRT
 from torch import nn
 
 import tokenrt
-from tokenrt import TokenrtError, children, package
+from tests.support.networks import export, photos, seeded
+from tests.support.tensorrt_standin import TensorRT
+from tokenrt import TokenrtError
+from tokenrt.backends.tensorrt import library, plugin
 from tokenrt.benchmarks import engines
 from tokenrt.benchmarks.peers import our_bundle
-from tokenrt.gpu import Gpu
-from tokenrt.kernels.operations import KernelLaunch
+from tokenrt.cuda.gpu import Gpu
+from tokenrt.cuda.operations import KernelLaunch
+from tokenrt.cuda.streams import cuda_context
+from tokenrt.deploy import package
+from tokenrt.engine import candidates, choice, trial
+from tokenrt.engine.building import build_here
+from tokenrt.engine.engines import ensure_engine
 from tokenrt.paint import Paint
 from tokenrt.pipeline import gpu_check
 from tokenrt.pipeline.models.vt import VTFPN
 from tokenrt.pipeline.summary import summarise
-from tokenrt.race import candidates, choice, trial
-from tokenrt.race.choice import build_here
-from tokenrt.race.engines import ensure_engine
-from tokenrt.streams import cuda_context
-from tokenrt.timing import Latencies
-from tokenrt.trt import library, plugin
+from tokenrt.utils import subprocesses
+from tokenrt.utils.files import locked
+from tokenrt.utils.timing import Latencies
 
 pytestmark = pytest.mark.quick_on("orin-nano")
 
@@ -46,7 +48,7 @@ def board(for_gpu, gpu, monkeypatch):
         try:
             return call()
         except TokenrtError as error:
-            raise children.ChildError(str(error)) from error
+            raise subprocesses.ChildError(str(error)) from error
 
     def timed(*arguments):
         tried = trial.try_candidate(*arguments)
@@ -296,7 +298,7 @@ def test_other_peoples_segmenters_get_the_class_map(board, common):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
 def test_a_vt_segments_on_either_backbone(board, common, backend):
-    with FileLock(common / "fpn.lock"):
+    with locked(common / "fpn.lock"):
         if not (common / "fpn.onnx").exists():
             export(seeded(VTFPN(18, 5)), common / "fpn.onnx", opset=20, size=(32, 64))
     bundle, _ = board("fpn", "int8", batch=1)

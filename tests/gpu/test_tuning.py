@@ -4,22 +4,23 @@ import re
 from contextlib import closing
 
 import pytest
-from others import photos
-from tampering import faulting, hanging, idle, never_waiting, tamper
 
 import tokenrt
+from tests.support.networks import photos
+from tests.support.tampering import faulting, hanging, idle, never_waiting, tamper
 from tokenrt import TokenrtError
 from tokenrt.bundle import PROBE
-from tokenrt.kernels.loading import load_kernels, read_constants
-from tokenrt.kernels.plan import Choice
-from tokenrt.kernels.resident import Chain
-from tokenrt.probe import Probe
-from tokenrt.race import tuner, tuning
-from tokenrt.race.judges import WholeJudge
-from tokenrt.race.tuner import Limits, Tuner
-from tokenrt.race.tuning import tune
-from tokenrt.resources import Resources
-from tokenrt.streams import cuda_context
+from tokenrt.bundle.kernels import read_constants
+from tokenrt.bundle.launch_plan import TacticChoice
+from tokenrt.bundle.probe import Probe
+from tokenrt.cuda.launcher import load_kernels
+from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resources import Resources
+from tokenrt.cuda.streams import cuda_context
+from tokenrt.engine import tuner, tuning
+from tokenrt.engine.judges import WholeJudge
+from tokenrt.engine.tuner import Limits, Tuner
+from tokenrt.engine.tuning import tune
 
 pytestmark = pytest.mark.quick_on("orin-nano")
 
@@ -70,7 +71,7 @@ def test_no_single_change_beats_the_chosen_chain(chain):
 def test_wrong_tactics_are_left_out_whether_they_come_first_or_are_fastest(for_gpu, gpu, capsys):
     bundle = for_gpu("segmenter")
     plan = plan_of(bundle)
-    first = [Choice(0)] * len(plan.steps)
+    first = [TacticChoice(0)] * len(plan.steps)
     wrong = {*replaceable(plan, first)[:2], replaceable(plan, tuned_choices(bundle, gpu))[-1]}
     bundle = tamper(bundle, wrong, idle)
     assert wrong.isdisjoint(plan.kernels_of(tuned_choices(bundle, gpu)))
@@ -93,7 +94,7 @@ def test_a_plugin_is_judged_by_the_probe_too(for_gpu, gpu, name):
     bundle = for_gpu(name)
     (join,) = bundle.compiled.plugins
     plan = plan_of(bundle, join)
-    wrong = replaceable(plan, [Choice(0)] * len(plan.steps))[0]
+    wrong = replaceable(plan, [TacticChoice(0)] * len(plan.steps))[0]
     bundle = tamper(bundle, {wrong}, idle)
     assert wrong not in plan.kernels_of(tuned_choices(bundle, gpu, join))
 
@@ -103,7 +104,7 @@ def test_a_fault_or_a_hang_costs_only_its_tactic(for_gpu, gpu, capsys, monkeypat
     monkeypatch.setattr(tuning, "HANG_SECONDS", 2)
     bundle = for_gpu("segmenter")
     plan = plan_of(bundle)
-    bad = replaceable(plan, [Choice(0)] * len(plan.steps))[-1]
+    bad = replaceable(plan, [TacticChoice(0)] * len(plan.steps))[-1]
     assert bad not in plan.kernels_of(tuned_choices(tamper(bundle, {bad}, change), gpu))
     (left_out,) = re.findall(r"(.*) is left out: (.*)", capsys.readouterr().err)
     assert bad in left_out[0] and cause in left_out[1]
@@ -141,7 +142,7 @@ def test_wrong_answers_that_need_overlap_cost_only_the_overlap(chain):
         return [0 * each if choices[0].overlaps else each for each in run(choices, *rest)]
 
     chain.run = racing
-    serial = [Choice(each.tactic, overlaps=False) for each in fastest]
+    serial = [TacticChoice(each.tactic, overlaps=False) for each in fastest]
     assert Tuner(chain, chain.judge, Limits(10, 20)).tune() == serial
 
 

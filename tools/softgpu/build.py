@@ -15,9 +15,8 @@ from os import environ
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from filelock import FileLock
-
 from tokenrt.errors import TokenrtError
+from tokenrt.utils.files import locked
 
 SOURCES = Path(__file__).with_name("driver")
 HEADER_WHEELS = ("nvidia-cuda-runtime==13.5.76", "nvidia-cuda-profiler-api==13.5.76")
@@ -71,7 +70,7 @@ def _build_missing(cache: Path, builders: dict[Path, Builder]) -> None:
         raise TokenrtError("The software GPU needs g++ 12 or later, and there is none on PATH.")
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / "build.lock"), ThreadPoolExecutor() as pool:
+        with locked(cache / "build.lock"), ThreadPoolExecutor() as pool:
             headers = cache / f"headers-{_digest(HEADER_WHEELS)}"
             _make_once(headers, _fetch_headers)
             jobs = [

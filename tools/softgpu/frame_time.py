@@ -14,7 +14,7 @@ import numpy as np
 
 import tokenrt
 from tokenrt.model import Model
-from tokenrt.tables import Table
+from tokenrt.utils.tables import Table
 from tokenrt.video import Frame, Source, run
 
 SIZE = (1080, 1920)

@@ -16,21 +16,21 @@ import onnx
 import typer
 
 from tokenrt.bundle import GRAPH, PROBE, Bundle, open_bundle
-from tokenrt.children import in_child
+from tokenrt.bundle.kernels import whole_plan_obstacle
+from tokenrt.bundle.launch_plan import TacticChoice
+from tokenrt.bundle.probe import Probe
+from tokenrt.cuda.frames.operations import FrameOperations
+from tokenrt.cuda.frames.rehearsal import Rehearsal
+from tokenrt.cuda.launcher import Launcher
+from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resources import Resources
+from tokenrt.cuda.streams import cuda_context, synchronise
 from tokenrt.errors import TokenrtError
-from tokenrt.kernels.launcher import Launcher
-from tokenrt.kernels.loading import whole_plan_obstacle
-from tokenrt.kernels.plan import Choice
-from tokenrt.kernels.resident import Chain
-from tokenrt.plugins.compiler import compile_kernels
-from tokenrt.plugins.frames import frame_kernels
-from tokenrt.plugins.joining import plan_graph
-from tokenrt.probe import Probe
-from tokenrt.resources import Resources
-from tokenrt.staging.operations import FrameOperations
-from tokenrt.staging.rehearsal import Rehearsal
-from tokenrt.streams import cuda_context, synchronise
-from tokenrt.tables import Table
+from tokenrt.plugins.planner.compiler import compile_kernels
+from tokenrt.plugins.planner.frames import frame_kernels
+from tokenrt.plugins.planner.joining import plan_graph
+from tokenrt.utils.subprocesses import in_child
+from tokenrt.utils.tables import Table
 from tools.softgpu.boards import BOARDS, Board, Timing, find_board
 from tools.softgpu.environment import environment
 from tools.softgpu.fit import read_errors
@@ -121,7 +121,7 @@ def _fastest_steps(chain: Chain, timing: Timing) -> dict[int, Launches]:
 
 
 def _counted_steps(chain: Chain, tactics: Sequence[int]) -> dict[int, Launches]:
-    with closing(chain.graph([Choice(each) for each in tactics])) as graph:
+    with closing(chain.graph([TacticChoice(each) for each in tactics])) as graph:
         launches = iter(_counted(graph, chain.stream))
     plan = chain.plan
     return {

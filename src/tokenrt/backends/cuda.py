@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from tokenrt.backends.replaying import ReplayingBackend
 from tokenrt.bundle import Bundle
-from tokenrt.kernels.loading import load_kernels, read_constants
-from tokenrt.kernels.plan import Choice
-from tokenrt.kernels.resident import ResidentPlan
+from tokenrt.bundle.kernels import read_constants
+from tokenrt.bundle.launch_plan import TacticChoice
+from tokenrt.cuda.launcher import load_kernels
+from tokenrt.cuda.resident import ResidentPlan
 
 
 class CudaBackend(ReplayingBackend):
-    def __init__(self, bundle: Bundle, sm: int, choices: Sequence[Choice], name: str) -> None:
+    def __init__(self, bundle: Bundle, sm: int, choices: Sequence[TacticChoice], name: str) -> None:
         whole, batch = bundle.compiled.whole, bundle.manifest.batch
         assert whole
         plan = bundle.compiled.plan(whole)
@@ -26,9 +27,7 @@ class CudaBackend(ReplayingBackend):
         self._choices = choices
 
     def _compute(self, batch: int, outputs: Sequence[str]) -> None:
-        optional = self._plan.plan.optional_outputs
-        memory = [
-            0 if at in optional and name not in outputs else self._device[name]
-            for at, name in enumerate(self.outputs)
-        ]
+        addresses = [self._device[name] for name in self.outputs]
+        asked = [at for at, name in enumerate(self.outputs) if name in outputs]
+        memory = self._plan.plan.output_addresses(addresses, asked)
         self._plan.enqueue(self._choices, [self._device["images"]], memory, batch)

@@ -9,12 +9,12 @@ from functools import partial
 import numpy as np
 
 from tokenrt.backends import CONFIDENCE
-from tokenrt.console import say
+from tokenrt.bundle.launch_plan import Port
+from tokenrt.cuda.operations import Download, Operation, ReplaceableGraph, Upload
+from tokenrt.cuda.resources import Resources
+from tokenrt.cuda.streams import cuda_context, synchronise
 from tokenrt.errors import CLOSED, TokenrtError
-from tokenrt.kernels.operations import Download, Operation, ReplaceableGraph, Upload
-from tokenrt.kernels.plan import Port
-from tokenrt.resources import Resources
-from tokenrt.streams import cuda_context, synchronise
+from tokenrt.utils.console import say
 
 MOST_GRAPHS = 300  # more than there are batch sizes
 MOST_FAILURES = 5  # in a row, after which graphs are given up

@@ -6,19 +6,18 @@ from collections.abc import Sequence
 
 import typer
 
-from tokenrt.addresses import is_rtsp, refuse_address
-from tokenrt.cli import commands
+from tokenrt.cli import commands, host_commands
 from tokenrt.errors import ONE_COMMAND
-from tokenrt.host import has_host, require_host
-
-HOST_COMMANDS = ("engine", "export", "rewrite", "calibrate", "train", "gpu-check")
+from tokenrt.utils.extras import has_host, require_host
+from tokenrt.utils.urls import is_rtsp, refuse_address
 
 
 def run_app() -> None:
     _refuse_addresses(sys.argv[1:])
-    asked, on_host = "".join(sys.argv[1:2]), ()
-    if asked in HOST_COMMANDS or has_host():
-        on_host = require_host(f"`{asked}`", "commands").COMMANDS
+    asked = "".join(sys.argv[1:2])
+    if asked.replace("-", "_") in (command.__name__ for command in host_commands.COMMANDS):
+        require_host(f"`{asked}`")
+    on_host = host_commands.COMMANDS if has_host() else ()
     app = typer.Typer(
         help="CeiT and Visual Transformers, from a checkpoint to TensorRT.",
         no_args_is_help=True,

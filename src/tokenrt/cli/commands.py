@@ -6,22 +6,21 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tokenrt.cli.bundles import resolve_bundles
-from tokenrt.cli.options import Backend, Verbose, set_verbose, with_build_options
+from tokenrt.cli.bundles import bundles_to_report, resolve_bundles
+from tokenrt.cli.options import BackendOption, Verbose, set_verbose, with_build_options
 from tokenrt.cli.video import video
 from tokenrt.errors import TokenrtError, check_max_drop
-from tokenrt.host import require_host
 from tokenrt.options import BuildOptions
 
 Bundles = Annotated[list[Path] | None, Argument(help="Bundles; or else give --model.")]
 
 
 @with_build_options
-def build(options: BuildOptions, bundles: Bundles = None, backend: Backend = "auto") -> None:
+def build(options: BuildOptions, bundles: Bundles = None, backend: BackendOption = "auto") -> None:
     """Build a bundle's engine for this GPU, and check it against the probe."""
     from tokenrt.bundle import open_bundle
-    from tokenrt.console import say
-    from tokenrt.race.choice import build_here
+    from tokenrt.engine.building import build_here
+    from tokenrt.utils.console import say
 
     for folder in resolve_bundles(bundles, replace(options, plugins=None) if bundles else options):
         bundle = open_bundle(folder)
@@ -35,7 +34,7 @@ def report(
     bundles: Bundles = None,
     out: Annotated[Path | None, Option(help="Default: reports/<model>.")] = None,
     max_drop: Annotated[float | None, Option(min=0, help="Fail past this many points.")] = None,
-    backend: Backend = "auto",
+    backend: BackendOption = "auto",
 ) -> None:
     """Measure what FP16 and INT8 lose against FP32."""
     from tokenrt.report import make_report
@@ -44,8 +43,7 @@ def report(
         raise TokenrtError(f"There is no folder or video {data}.")
     check_max_drop(max_drop)
     if options.given and not bundles:
-        host = require_host(options.given[0].upper(), "commands")
-        folders = host.bundles_to_report(options, backend)
+        folders = bundles_to_report(options, backend)
     else:
         folders = resolve_bundles(bundles, options)
     make_report(folders, data, out, backend, max_drop)
@@ -59,12 +57,12 @@ def bench(
         "bench.json"
     ),
     only: Annotated[str | None, Option(help="Sections, with commas between them.")] = None,
-    backend: Backend = "auto",
+    backend: BackendOption = "auto",
 ) -> None:
     """Time every path that this machine can run, beside its fastest peer."""
     folders = resolve_bundles(bundles, options) if bundles or options.given else []
-    from tokenrt.bench import run_benchmarks
-    from tokenrt.files import check_not_inputs
+    from tokenrt.cli.bench import run_benchmarks
+    from tokenrt.utils.files import check_not_inputs
 
     check_not_inputs([out], options.files)
     run_benchmarks(folders, only, backend, out)
@@ -79,8 +77,8 @@ def data(
     import cv2
 
     from tokenrt.data.folders import DataFolder
-    from tokenrt.data.sheet import draw_sheet
-    from tokenrt.files import check_not_inputs, write_whole
+    from tokenrt.report.sheet import draw_sheet
+    from tokenrt.utils.files import check_not_inputs, write_whole
 
     if not (folder := folder or data):
         raise TokenrtError("Give a data set's folder.")
@@ -99,7 +97,7 @@ def data(
 
 def doctor() -> None:
     """Check the board, the driver, TensorRT, GStreamer and the cameras."""
-    from tokenrt.doctor import examine
+    from tokenrt.deploy.doctor import examine
 
     findings = examine()
     print("\n".join(finding.describe() for finding in findings))
@@ -111,12 +109,12 @@ def package(
     bundle: Annotated[Path, Argument(help="A bundle.")],
     triton: Annotated[Path | None, Option(help="A Triton Inference Server repository.")] = None,
     onnx: Annotated[Path | None, Option(help="A file in standard ops, for trtexec.")] = None,
-    backend: Backend = "auto",
+    backend: BackendOption = "auto",
     verbose: Verbose = False,
 ) -> None:
     """Write a bundle for other runtimes."""
     from tokenrt.bundle import open_bundle
-    from tokenrt.package import write_onnx, write_repository
+    from tokenrt.deploy.package import write_onnx, write_repository
 
     set_verbose(verbose)
     if not triton and not onnx:

@@ -12,7 +12,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tokenrt.cli.bundles import resolve_bundles
-from tokenrt.cli.options import Backend, with_build_options
+from tokenrt.cli.options import BackendOption, with_build_options
 from tokenrt.errors import TokenrtError
 from tokenrt.options import BuildOptions
 
@@ -48,12 +48,12 @@ def video(
     retry: Annotated[Text, Option(help="For a lost camera: 60s, or `forever`.")] = None,
     segment: Annotated[Text, Option(help="Start new files this often: 10m.")] = None,
     keep: Annotated[Text, Option(help="Delete the oldest segments past this: 20GB.")] = None,
-    backend: Backend = "auto",
+    backend: BackendOption = "auto",
 ) -> None:
     """Run cameras, streams or files through a model. The default source is the first camera."""
     import tokenrt
     from tokenrt.bundle import open_bundle
-    from tokenrt.console import say
+    from tokenrt.utils.console import say
     from tokenrt.video import Outputs, Style, open_sources, run
 
     cap = _amount(keep, BYTES, "KEEP", "500MB or 20GB")
@@ -81,7 +81,7 @@ def video(
             stack.callback(_exit_even_if_unread)
         summaries = run(model, sources, outputs, limit=frames, min_confidence=min_confidence)
     for summary in summaries:
-        title = f"{summary.source}: " * (len(sources) > 1)
+        title = f"{summary.source}: " if len(sources) > 1 else ""
         (say if outputs.uses_standard_output else print)(title + summary.describe())
     if failures := [f"{each.source} failed: {each.failure}" for each in summaries if each.failure]:
         raise TokenrtError("\n".join(failures))

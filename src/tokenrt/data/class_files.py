@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenrt.data.labels import plain, read_text
 from tokenrt.errors import TokenrtError
-
-Rgb = tuple[int, int, int]
+from tokenrt.labels import plain
+from tokenrt.paint import Colour
+from tokenrt.utils.files import read_text
 
 
 @dataclass(frozen=True)
 class ListedClass:
     name: str
     number: int | None = None
-    colour: Rgb | None = None
+    colour: Colour | None = None
 
 
 _GAP = r"[\s,;:]+"

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tokenrt.data.class_files import class_lines
-from tokenrt.data.labels import plain
 from tokenrt.errors import TokenrtError
+from tokenrt.labels import plain
 
 VOID = 255
 VOID_NAMES = {"void", "unlabelled", "unlabeled", "ignore", "ignored"}

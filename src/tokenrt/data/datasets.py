@@ -8,9 +8,9 @@ import numpy as np
 
 from tokenrt.data.classes import VOID
 from tokenrt.data.images import read_image
-from tokenrt.data.labels import match_labels
 from tokenrt.data.layouts.tree import Example
 from tokenrt.errors import TokenrtError
+from tokenrt.labels import match_labels
 
 
 @dataclass(frozen=True)

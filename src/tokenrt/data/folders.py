@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenrt.console import progress, say
 from tokenrt.data.classes import VOID, read_class_map, without_void
 from tokenrt.data.datasets import Dataset
 from tokenrt.data.layouts import (
@@ -23,7 +22,8 @@ from tokenrt.data.layouts import (
 )
 from tokenrt.data.layouts.tree import SPLITS, WHOLE, Example, Tree, evenly
 from tokenrt.errors import ONE_COMMAND, TokenrtError
-from tokenrt.preprocess import Task
+from tokenrt.types import Task
+from tokenrt.utils.console import progress, say
 
 MASK_LAYOUTS = (cityscapes, voc, roboflow, mask_folders, yolo, coco, labelme)
 CLASS_MAP = "class_map.txt"
@@ -89,11 +89,11 @@ class DataFolder:
         return replace(dataset, named=True)
 
     def describe(self, most_masks: int | None = None, most_classes: int | None = None) -> str:
-        counts = [
-            f"{len(examples):,} {split or 'images'}"
-            + " (no labels)" * bool(self._found.classes and examples[0].truth is None)
-            for split, examples in self.splits.items()
-        ]
+        counts = []
+        for split, examples in self.splits.items():
+            lacks_labels = self._found.classes and examples[0].truth is None
+            count = f"{len(examples):,} {split or 'images'}"
+            counts.append(f"{count} (no labels)" if lacks_labels else count)
         lines = [f"{self.folder}: {self._found.layout}; {', '.join(counts) or 'no images'}."]
         if self._found.problem:
             lines.append(self._found.problem)
@@ -110,8 +110,10 @@ def _shares(datasets: Sequence[Dataset], most_masks: int | None, most_classes: i
     for dataset, at in progress(picked, "counting"):
         found = np.bincount(dataset.truth(at).ravel())
         counts.update({int(each): int(found[each]) for each in np.flatnonzero(found)})
-    named = [*enumerate(classes), *[(VOID, "void")] * (is_masked and VOID in counts)]
+    named = list(enumerate(classes))
+    if is_masked and VOID in counts:
+        named.append((VOID, "void"))
     shares = [f"{name} {counts[at] / counts.total():.1%}" for at, name in named[:most_classes]]
     of = f"pixels in {len(picked):,} masks" if is_masked else "images"
-    more = f", and {len(named) - len(shares)} more" * (len(named) > len(shares))
+    more = f", and {len(named) - len(shares)} more" if len(named) > len(shares) else ""
     return f"{len(classes)} classes, by share of {of}: {', '.join(shares)}{more}."

@@ -13,9 +13,9 @@ import cv2
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from tokenrt.console import say
 from tokenrt.errors import MAX_IMAGE_PIXELS, TokenrtError
-from tokenrt.files import digest
+from tokenrt.utils.console import say
+from tokenrt.utils.files import digest
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 IMAGE_SUFFIXES |= {".jfif", ".jpe", ".pjpeg", ".avif", ".gif", ".jp2", ".pbm", ".pnm", ".tga"}

@@ -1,16 +1,16 @@
 """Grey, palette and colour masks, and what their values mean."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from tokenrt.console import progress
 from tokenrt.data.classes import VOID, ClassList
 from tokenrt.data.images import open_upright
 from tokenrt.errors import TokenrtError
+from tokenrt.utils.console import progress
 
 COLOUR = 1 << 24  # a mask value from here up is COLOUR + 0xRRGGBB
 GREY = 0x010101
@@ -99,47 +99,90 @@ class MaskKey:
         return drawing.indices
 
 
+@dataclass
+class Survey:
+    """What a sample of masks holds between them."""
+
+    looks: set[int] = field(default_factory=set)
+    solid_looks: set[int] = field(default_factory=set)
+    indices: set[int] = field(default_factory=set)
+    index_error: TokenrtError | None = None  # why they cannot be read by index, if so
+
+    @property
+    def is_black_and_white(self) -> bool:
+        return {WHITE} <= self.looks <= {BLACK, WHITE}
+
+    @property
+    def is_plain_grey(self) -> bool:
+        return not self.index_error and set(map(_grey, self.indices)) == self.looks
+
+
 def find_key(
     masks: Sequence[Path], listed: Mapping[int, str], file: Path | None, classes: ClassList
 ) -> MaskKey:
     """What `listed` says wins. Conventions fill in only what it leaves open."""
     key = MaskKey({}, str(file or "the layout's usual classes.txt"))
-    looks, solid, indices = set[int](), set[int](), set[int]()
-    unindexed: TokenrtError | None = None
-    for path in progress(masks, "reading masks"):
-        looks.update((drawing := read_drawing(path)).looks.tolist())
-        solid |= drawing.solid_looks if not solid.issuperset(drawing.looks.tolist()) else set()
-        try:
-            indices.update(key.indices_of(drawing, path).tolist())
-        except TokenrtError as error:
-            unindexed = unindexed or error
-        if len(looks) > MOST_VALUES:
-            raise TokenrtError(f"With {path}, the masks hold too many values. Were they smoothed?")
-    by_look = {v if v >= COLOUR else COLOUR + GREY * v: name for v, name in listed.items()}
-    if len(looks - solid - by_look.keys()) >= BLENDS and len(looks) > 2 * len(solid):
-        if len(solid) != 2 or len(listed) > 2:
+    survey = _survey(masks, key)
+    by_look = {value if value >= COLOUR else _grey(value): name for value, name in listed.items()}
+    if _has_blended_edges(survey, by_look.keys()):
+        if len(survey.solid_looks) != 2 or len(listed) > 2:
             raise TokenrtError(
                 f"The edges of masks such as {masks[0]} were smoothed, so their classes cannot be "
                 "told there. Export them again without anti-aliasing, or resize them by nearest."
             )
-        key.is_smoothed, looks, unindexed = True, solid, TokenrtError(f"{masks[0]} is smoothed.")
-    is_binary = {WHITE} <= looks <= {BLACK, WHITE}
-    is_plain_grey = not unindexed and {COLOUR + GREY * each for each in indices} == looks
-    if is_binary and (not listed or listed.keys() == {0, 1}):  # white is the object
-        names = {BLACK: listed.get(0, "class 0"), WHITE: listed.get(1, "class 1")}
-    elif max(listed, default=0) >= COLOUR or (looks <= by_look.keys() and not is_plain_grey):
-        names = by_look
-    elif unindexed and listed:
-        raise unindexed
-    elif unindexed or (not listed and not is_plain_grey and indices == {0, VOID}):  # red on black
-        names = {look: _value_name(look) for look in sorted(looks)}
-    elif listed.keys() == {0, 1} and indices == {0, VOID}:
-        names = {0: listed[0], VOID: listed[1]}
-    else:
-        names = dict(listed or {v: _value_name(v) for v in sorted(indices - {VOID})})
-        names.setdefault(VOID, "void")
+        key.is_smoothed, survey.looks = True, survey.solid_looks
+        survey.index_error = TokenrtError(f"{masks[0]} is smoothed.")
+    names = _names_by_value(survey, listed, by_look)
     key.meaning = {value: classes.index(name) for value, name in names.items()}
     return key
+
+
+def _survey(masks: Sequence[Path], key: MaskKey) -> Survey:
+    survey = Survey()
+    for path in progress(masks, "reading masks"):
+        drawing = read_drawing(path)
+        looks = set(drawing.looks.tolist())
+        survey.looks |= looks
+        if not looks <= survey.solid_looks:  # finding them is slow
+            survey.solid_looks |= drawing.solid_looks
+        try:
+            survey.indices.update(key.indices_of(drawing, path).tolist())
+        except TokenrtError as error:
+            survey.index_error = survey.index_error or error
+        if len(survey.looks) > MOST_VALUES:
+            raise TokenrtError(f"With {path}, the masks hold too many values. Were they smoothed?")
+    return survey
+
+
+def _has_blended_edges(survey: Survey, listed_looks: Collection[int]) -> bool:
+    only_along_edges = (survey.looks - survey.solid_looks).difference(listed_looks)
+    return len(only_along_edges) >= BLENDS and len(survey.looks) > 2 * len(survey.solid_looks)
+
+
+def _names_by_value(
+    survey: Survey, listed: Mapping[int, str], by_look: dict[int, str]
+) -> dict[int, str]:
+    """The values are all indices, or all looks."""
+    lists_two, holds_two = listed.keys() == {0, 1}, survey.indices == {0, VOID}
+    if survey.is_black_and_white and (lists_two or not listed):  # white is the object
+        return {BLACK: listed.get(0, "class 0"), WHITE: listed.get(1, "class 1")}
+    lists_colours = max(listed, default=0) >= COLOUR
+    if lists_colours or (survey.looks <= by_look.keys() and not survey.is_plain_grey):
+        return by_look
+    if survey.index_error and listed:
+        raise survey.index_error
+    is_one_colour_on_black = holds_two and not survey.is_plain_grey
+    if survey.index_error or (is_one_colour_on_black and not listed):
+        return {look: _value_name(look) for look in sorted(survey.looks)}
+    if lists_two and holds_two:
+        return {0: listed[0], VOID: listed[1]}
+    names = dict(listed or {index: _value_name(index) for index in sorted(survey.indices - {VOID})})
+    names.setdefault(VOID, "void")
+    return names
+
+
+def _grey(level: int) -> int:
+    return COLOUR + GREY * level
 
 
 def _distinct(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

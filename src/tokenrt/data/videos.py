@@ -11,9 +11,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from tokenrt.addresses import without_secrets
-from tokenrt.console import say
 from tokenrt.errors import MAX_IMAGE_PIXELS, TokenrtError
+from tokenrt.utils.console import counted, say
+from tokenrt.utils.urls import without_secrets
 
 USUAL_RATE = 30.0
 MOST_FAILED_READS = 100  # in a row; then the rest of the file is taken to be lost
@@ -32,8 +32,9 @@ class Damage:
         return bool(self.frames or self.is_cut)
 
     def describe(self, name: str) -> str:
-        lost = f"{self.frames} damaged frame{'s' * (self.frames > 1)}"
-        faults = [f"has {lost}"] * bool(self.frames) + ["is cut short"] * self.is_cut
+        faults = [f"has {counted(self.frames, 'damaged frame')}"] if self.frames else []
+        if self.is_cut:
+            faults.append("is cut short")
         return f"{name} {' and '.join(faults)}."
 
 

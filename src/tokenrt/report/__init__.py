@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenrt.bundle import PRECISION, open_bundle
-from tokenrt.console import say
 from tokenrt.errors import TokenrtError, check_max_drop
-from tokenrt.files import check_not_inputs, claiming
 from tokenrt.report.compare import compare
 from tokenrt.report.findings import Report
 from tokenrt.report.render import print_summary, write_files
+from tokenrt.utils.console import say
+from tokenrt.utils.files import check_not_inputs, claiming
 
 MOST_PRECISE_FIRST = ("fp32", "fp16", "int8")
 

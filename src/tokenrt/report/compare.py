@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenrt.backends import uses_cpu
 from tokenrt.bundle import GRAPH, Bundle
-from tokenrt.console import progress
 from tokenrt.data import metrics
 from tokenrt.data.confusion import why_wrong
+from tokenrt.engine.opening import uses_cpu
 from tokenrt.errors import TokenrtError
 from tokenrt.report.examples import Examples, open_examples
 from tokenrt.report.findings import ClassRow, Report, Row
@@ -19,7 +18,8 @@ from tokenrt.report.pictures import Gallery
 from tokenrt.report.running import Runner
 from tokenrt.report.scoring import Tally, fresh_runs, look_at
 from tokenrt.report.verdict import DEFAULT_MAX_DROP, Judgement, headline
-from tokenrt.timing import measure
+from tokenrt.utils.console import progress
+from tokenrt.utils.timing import measure
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenrt.bundle import Manifest
+from tokenrt.bundle.manifest import Manifest
 from tokenrt.data.folders import open_folder
 from tokenrt.data.images import is_still, read_image
 from tokenrt.data.layouts.tree import WHOLE
 from tokenrt.data.videos import Video, spread_frames
 from tokenrt.errors import TokenrtError
 
-Read = Callable[[], tuple[np.ndarray, np.ndarray | None]]
+ReadExample = Callable[[], tuple[np.ndarray, np.ndarray | None]]
 
 
 @dataclass(frozen=True)
 class Examples:
     place: Path
     count: int | None
-    items: Iterable[tuple[str, Read]]  # reading waits, so that it can be done in parallel
+    items: Iterable[tuple[str, ReadExample]]  # reading waits, so that it can be done in parallel
     run_length: int = 1  # so many in a row are alike, and count as one
 
 
@@ -40,7 +40,7 @@ def open_examples(data: Path, manifest: Manifest) -> Examples:
     if dataset := next(filter(None, labelled), None):
         dataset, split = dataset.relabelled(manifest.labels), dataset.split
         paths = [example.path for example in dataset.examples]
-        reads: list[Read] = [partial(dataset.read, at) for at in range(len(paths))]
+        reads: list[ReadExample] = [partial(dataset.read, at) for at in range(len(paths))]
     else:
         paths = opened.photos(split := next(iter(splits), WHOLE))
         reads = [partial(_unlabelled, path) for path in paths]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenrt.bundle import LayerSummary
+from tokenrt.bundle.manifest import LayerSummary
 
 Verdict = Literal["pass", "too few images", "fail", "wrong reference"]  # from best to worst
 

@@ -17,7 +17,7 @@ DIFFERENT: Colour = (255, 0, 0)
 
 
 @dataclass(frozen=True)
-class Picture:
+class Figure:
     image: np.ndarray
     caption: list[str]
 
@@ -26,7 +26,7 @@ class Picture:
 class Change:
     name: str
     flip: str  # empty if every bundle gives the reference's class
-    pictures: list[Picture]
+    pictures: list[Figure]
     legend: dict[str, Colour] = field(default_factory=dict)
 
 
@@ -71,8 +71,8 @@ def _photo(seen: Seen, names: Sequence[str]) -> Change:
         was, now = (
             ("wrong", "right")[int(answer_of(seen.results[x]) == seen.truth)] for x in (0, at)
         )
-        flip = f"Flipped in {names[at]}" + f": {was} to {now}" * (seen.truth is not None)
-    return Change(seen.name, flip, [Picture(seen.thumbnail, caption)])
+        flip = f"Flipped in {names[at]}" + ("" if seen.truth is None else f": {was} to {now}")
+    return Change(seen.name, flip, [Figure(seen.thumbnail, caption)])
 
 
 def _masks(seen: Seen, names: Sequence[str]) -> Change:
@@ -80,10 +80,10 @@ def _masks(seen: Seen, names: Sequence[str]) -> Change:
     masks = {} if seen.truth is None else {"Labelled": resize_mask(seen.truth, photo.shape[:2])}
     masks |= {names[each]: seen.results[each].mask for each in (0, at)}
     paint, differs = Paint.of(labels), masks[names[0]] != masks[names[at]]
-    pictures = [Picture(paint.tinted(photo, mask), [name]) for name, mask in masks.items()]
+    pictures = [Figure(paint.tinted(photo, mask), [name]) for name, mask in masks.items()]
     marked = np.where(differs[..., None], np.array(DIFFERENT[::-1], np.uint8), photo // 2)
     share = f"{1 - seen.agreement[at]:.1%} of pixels"
-    pictures.append(Picture(marked, [f"Red: where {names[at]} differs from {names[0]}, {share}"]))
+    pictures.append(Figure(marked, [f"Red: where {names[at]} differs from {names[0]}, {share}"]))
     present = np.unique(list(masks.values()))
     legend = {
         labels[each]: tuple(paint.colours[each, ::-1].tolist())

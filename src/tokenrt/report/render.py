@@ -9,11 +9,13 @@ import jinja2
 import msgspec
 import numpy as np
 
-from tokenrt.bundle import Bundle, LayerSummary
-from tokenrt.files import write_whole
+from tokenrt.bundle import Bundle
+from tokenrt.bundle.manifest import LayerSummary
 from tokenrt.report.compare import Comparison
 from tokenrt.report.findings import Report
-from tokenrt.tables import Table
+from tokenrt.utils.console import counted
+from tokenrt.utils.files import write_whole
+from tokenrt.utils.tables import Table
 
 MOST_LAYERS = 12
 MOST_CLASSES = 30  # the rest are folded away
@@ -35,7 +37,7 @@ def summary_table(comparison: Comparison) -> Table:
         cells["in INT8"] = f"{row.int8_share:.1f}%"
         rows.append(cells | {"MB": f"{row.megabytes:.1f}", "ms": f"{row.milliseconds:.2f}"})
     backends = "; ".join(dict.fromkeys(row.backend for row in report.rows))
-    images = f"{report.images:,} image{'s' * (report.images > 1)}"
+    images = counted(report.images, "image")
     title = f"{report.model}, with {report.weights}"
     return Table(title, f"{images} of {report.data}, on {backends}.", rows)
 

@@ -9,12 +9,12 @@ from zlib import error as ZlibError
 
 import numpy as np
 
-from tokenrt.backends import open_backend, uses_cpu
+from tokenrt.backends.tensorrt.library import has_tensorrt
 from tokenrt.bundle import GRAPH, Bundle
-from tokenrt.files import digest, write_whole
+from tokenrt.engine.opening import open_backend, uses_cpu
+from tokenrt.engine.records import cache_folder
 from tokenrt.model import Model
-from tokenrt.race.records import cache_folder
-from tokenrt.trt.library import has_tensorrt
+from tokenrt.utils.files import digest, write_whole
 
 MOST_KEPT_BYTES = 500_000_000
 
@@ -75,4 +75,4 @@ def _room_in(folder: Path) -> int:
         folder.mkdir(0o700, exist_ok=True)  # it holds masks of the user's images
     except OSError:
         return 0
-    return MOST_KEPT_BYTES - used * (used < MOST_KEPT_BYTES)
+    return MOST_KEPT_BYTES - used if used < MOST_KEPT_BYTES else MOST_KEPT_BYTES

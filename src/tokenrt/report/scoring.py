@@ -12,11 +12,12 @@ from tokenrt.data.confusion import Pairs, confusion_of
 from tokenrt.data.images import fingerprint
 from tokenrt.data.metrics import answer_of
 from tokenrt.errors import TokenrtError
-from tokenrt.parallel import in_parallel
-from tokenrt.preprocess import Fit, Size, preprocess, resize
-from tokenrt.report.examples import Read
+from tokenrt.preprocess import Fit, preprocess, resize
+from tokenrt.report.examples import ReadExample
 from tokenrt.report.running import Runner
 from tokenrt.result import Result
+from tokenrt.types import Size
+from tokenrt.utils.parallel import in_parallel
 
 BATCHES = (8, 32)  # the fewest and the most images at a time
 THUMBNAIL = 320
@@ -43,7 +44,7 @@ class Seen:
         return answer_of(self.results[0]) if self.truth is None else self.truth
 
 
-def look_at(items: Iterable[tuple[str, Read]], runners: Sequence[Runner]) -> Iterator[Seen]:
+def look_at(items: Iterable[tuple[str, ReadExample]], runners: Sequence[Runner]) -> Iterator[Seen]:
     """Each core takes a batch through one bundle after another."""
     ways = [(each.model.manifest.fit, each.model.manifest.size) for each in runners]
     length = int(np.clip(max(each.batch for each in runners), *BATCHES))
@@ -63,7 +64,7 @@ def look_at(items: Iterable[tuple[str, Read]], runners: Sequence[Runner]) -> Ite
     return chain.from_iterable(in_parallel(answer, iter(lambda: list(islice(loaded, length)), [])))
 
 
-def _load(name: str, read: Read, ways: set[tuple[Fit, Size]]) -> tuple[Seen, Prepared]:
+def _load(name: str, read: ReadExample, ways: set[tuple[Fit, Size]]) -> tuple[Seen, Prepared]:
     image, truth = read()
     height, width = (max(1, side * THUMBNAIL // max(image.shape[:2])) for side in image.shape[:2])
     seen = Seen(name, fingerprint(image), resize(image, (height, width)), truth)

@@ -50,7 +50,8 @@ class Judgement:
     @property
     def finding(self) -> str:
         change = f"{'gains' if round(self.drop, 2) < 0 else 'loses'} {abs(self.drop):.2f} points"
-        side, which = "over" if self.is_over else "within", "default " * (self.max_drop is None)
+        side = "over" if self.is_over else "within"
+        which = "default " if self.max_drop is None else ""
         images = f"1 {self.unit} is" if self.images == 1 else f"{self.images:,} {self.unit}s are"
         if self.is_sure:
             evidence = f"and {images} enough to tell"

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenrt.console import say_without_stalling
-from tokenrt.files import is_claim, is_stream, replacing
 from tokenrt.paint import Paint
+from tokenrt.utils.console import say_without_stalling
+from tokenrt.utils.files import is_claim, is_stream, replacing
 from tokenrt.video.frames import Sink, Source
 from tokenrt.video.keeper import Keeper, Segments
 from tokenrt.video.outlet import Destination

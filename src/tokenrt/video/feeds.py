@@ -7,10 +7,10 @@ from pathlib import Path
 
 import cv2
 
-from tokenrt.addresses import is_rtsp
+from tokenrt.cuda.gpu import JETSON_RELEASE
 from tokenrt.data.videos import Damage, Picture, Video, usable_rate
 from tokenrt.errors import TokenrtError
-from tokenrt.gpu import JETSON_RELEASE
+from tokenrt.utils.urls import is_rtsp
 from tokenrt.video import gstreamer
 from tokenrt.video.gstreamer import Resolution
 

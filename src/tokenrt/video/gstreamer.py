@@ -6,8 +6,8 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 import cv2
 
-from tokenrt.addresses import without_secrets
 from tokenrt.errors import TokenrtError
+from tokenrt.utils.urls import without_secrets
 
 Resolution = tuple[int, int]  # width, height
 

@@ -14,8 +14,8 @@ from typing import Protocol
 
 import numpy as np
 
-from tokenrt.console import say_without_stalling
 from tokenrt.result import Result
+from tokenrt.utils.console import say_without_stalling
 from tokenrt.video.frames import Frame, Sink
 from tokenrt.video.segments import earlier_segments, segment_path
 from tokenrt.video.sinks import LISTING, frames_in

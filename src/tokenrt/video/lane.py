@@ -11,13 +11,13 @@ from time import perf_counter
 
 import numpy as np
 
+from tokenrt.backends.frames import Staged
 from tokenrt.errors import TokenrtError
-from tokenrt.files import is_stream
 from tokenrt.model import Model
 from tokenrt.paint import Paint
 from tokenrt.preprocess import as_bgr
 from tokenrt.result import Result
-from tokenrt.staging.frames import Staged
+from tokenrt.utils.files import is_stream
 from tokenrt.video.bursts import Pacer
 from tokenrt.video.destinations import Destinations
 from tokenrt.video.frames import Drawn, Frame, Source

@@ -11,10 +11,10 @@ from typing import overload
 
 import numpy as np
 
-from tokenrt.console import progress, say, say_without_stalling
 from tokenrt.errors import TokenrtError
 from tokenrt.model import Model
 from tokenrt.result import Result
+from tokenrt.utils.console import progress, say, say_without_stalling
 from tokenrt.video.batching import batches
 from tokenrt.video.destinations import keeper_of
 from tokenrt.video.frames import Frame, Source
@@ -120,12 +120,7 @@ class _Loop:
         lanes, outputs = self.lanes, self.outputs
         keeper = keeper_of(outputs.keep, [lane.outputs for lane in lanes])
         with ExitStack() as displays:
-            for lane in lanes if outputs.window else ():
-                window = Window(lane.source.name if len(lanes) > 1 else "")
-                self.windows[lane] = displays.enter_context(closing(window))
-            if outputs.serve is not None:
-                page = LivePage(str(outputs.serve), repr(self.model), lanes, self.paint)
-                say(f"The live page is at {displays.enter_context(closing(page)).url}")
+            self._open_displays(displays)
             wants_bgr, writers, captures = bool(self.on_result or self.draw), [], []
             is_watched = wants_bgr or outputs.window or outputs.serve is not None
             for lane in lanes:
@@ -152,6 +147,14 @@ class _Loop:
                 raise self.fatal[0]
             if all(lane.source.count == 1 and lane.finished for lane in lanes):
                 self._keep_showing()
+
+    def _open_displays(self, displays: ExitStack) -> None:
+        for lane in self.lanes if self.outputs.window else ():
+            window = Window(lane.source.name if len(self.lanes) > 1 else "")
+            self.windows[lane] = displays.enter_context(closing(window))
+        if self.outputs.serve is not None:
+            page = LivePage(str(self.outputs.serve), repr(self.model), self.lanes, self.paint)
+            say(f"The live page is at {displays.enter_context(closing(page)).url}")
 
     def _start(self, work: Callable[[], None], own: Lane | None) -> Thread:
         """A failure ends its own lane; one with no lane, or no cause to name, ends them all."""

@@ -8,9 +8,9 @@ from time import perf_counter
 
 import numpy as np
 
-from tokenrt.console import say_without_stalling
 from tokenrt.errors import TokenrtError
 from tokenrt.result import Result
+from tokenrt.utils.console import say_without_stalling
 from tokenrt.video.frames import Drawn, Frame, Sink
 from tokenrt.video.handoff import Handoff
 from tokenrt.video.summary import Summary

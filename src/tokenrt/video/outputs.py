@@ -8,15 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tokenrt.addresses import is_rtsp, parse_address, refuse_address
 from tokenrt.errors import TokenrtError
-from tokenrt.files import (
-    check_not_inputs,
-    claiming,
-    is_claim,
-    is_stream,
-    with_their_folders,
-)
+from tokenrt.utils.files import check_not_inputs, claiming, is_claim, is_stream, with_their_folders
+from tokenrt.utils.urls import is_rtsp, parse_address, refuse_address
 from tokenrt.video.frames import Source
 from tokenrt.video.recorder import CODECS
 from tokenrt.video.segments import segment_path, series_of
@@ -151,7 +145,9 @@ class Outputs:
 
     def _check_folders(self) -> None:
         for name, folder in self.folders.items():
-            held = folder.iterdir() if folder.is_dir() else [folder] * folder.exists()
+            if not folder.exists():
+                continue
+            held = folder.iterdir() if folder.is_dir() else [folder]
             if not all(is_claim(each) or _is_ours(each, name) for each in held):
                 raise TokenrtError(
                     f"{folder} holds files that would be overwritten or mixed in. Give a new one."

@@ -5,15 +5,15 @@ from functools import cache, lru_cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from tokenrt.backends.frames import Staged
 from tokenrt.paint import Paint
 from tokenrt.preprocess import as_bgr
 from tokenrt.result import Result
-from tokenrt.staging.frames import Staged
 
 LEGEND_ROWS = 12
 PANEL = (32, 32, 32)
-Colour = tuple[int, ...]
-Row = tuple[str, Colour | None]
+Bgr = tuple[int, ...]
+LegendRow = tuple[str, Bgr | None]
 
 
 def draw_result(
@@ -34,11 +34,12 @@ def draw_result(
     else:
         picture = paint.tinted(image, result.output)
     if has_legend:
-        write_rows(picture, [(mark, None)] * bool(mark) + legend(result, paint), 0)
+        rows = legend(result, paint)
+        write_rows(picture, [(mark, None), *rows] if mark else rows, 0)
     return picture
 
 
-def legend(result: Result, paint: Paint) -> list[Row]:
+def legend(result: Result, paint: Paint) -> list[LegendRow]:
     if not result.is_mask:
         return [(f"{chance:.0%}  {label}", None) for label, chance in result.top(3)]
     shown = [at for at in result.shares if paint.shown[at]]
@@ -58,7 +59,7 @@ def _size(picture: np.ndarray) -> int:
     return max(10, min(picture.shape[:2]) // 36)
 
 
-def write_rows(picture: np.ndarray, rows: list[Row], top: int) -> None:
+def write_rows(picture: np.ndarray, rows: list[LegendRow], top: int) -> None:
     size = _size(picture)
     top += size // 2
     for text, swatch in rows:
@@ -69,7 +70,7 @@ def write_rows(picture: np.ndarray, rows: list[Row], top: int) -> None:
 
 
 @lru_cache(512)
-def _sprite(text: str, swatch: Colour | None, size: int) -> np.ndarray:
+def _sprite(text: str, swatch: Bgr | None, size: int) -> np.ndarray:
     """Pillow draws the text, since OpenCV 4's fonts have only ASCII."""
     font, margin = _font(size), size // 4
     left = margin + (size + margin if swatch else 0)

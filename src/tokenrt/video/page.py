@@ -15,9 +15,9 @@ from urllib.parse import parse_qs, urlsplit
 
 import cv2
 
-from tokenrt.addresses import parse_address
 from tokenrt.errors import TokenrtError
 from tokenrt.paint import Paint
+from tokenrt.utils.urls import parse_address
 from tokenrt.video.lane import Lane
 from tokenrt.video.overlay import legend
 

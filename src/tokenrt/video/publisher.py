@@ -14,9 +14,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenrt.addresses import without_secrets
 from tokenrt.errors import TokenrtError
 from tokenrt.result import Result
+from tokenrt.utils.urls import without_secrets
 from tokenrt.video.frames import Frame, Source
 from tokenrt.video.outlet import Destination, Outlet
 from tokenrt.video.recorder import Recorder

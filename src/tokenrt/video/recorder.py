@@ -9,11 +9,11 @@ from typing import Any
 import cv2
 import numpy as np
 
-from tokenrt.addresses import without_secrets
 from tokenrt.errors import TokenrtError
-from tokenrt.files import is_stream, sync
 from tokenrt.preprocess import letterbox
 from tokenrt.result import Result
+from tokenrt.utils.files import is_stream, sync
+from tokenrt.utils.urls import without_secrets
 from tokenrt.video.frames import Frame, Source
 from tokenrt.video.sinks import Appender
 

@@ -14,9 +14,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from tokenrt.files import open_to_append, write_whole
 from tokenrt.paint import Paint
 from tokenrt.result import UNLABELLED, Result
+from tokenrt.utils.files import open_to_append, write_whole
 from tokenrt.video.frames import Frame
 
 FRAME_SUFFIXES = {"masks": ".png", "out": ".jpg"}

@@ -15,13 +15,13 @@ from threading import Event
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tokenrt.addresses import is_address, without_secrets
-from tokenrt.console import say, say_without_stalling
+from tokenrt.cuda.gpu import camera_names
 from tokenrt.data.images import is_still, list_images, natural_order, only_images, read_image
 from tokenrt.data.videos import Damage
 from tokenrt.errors import MAX_IMAGE_PIXELS, TokenrtError
-from tokenrt.gpu import camera_names
 from tokenrt.preprocess import resize
+from tokenrt.utils.console import say, say_without_stalling
+from tokenrt.utils.urls import is_address, without_secrets
 from tokenrt.video import gstreamer
 from tokenrt.video.bursts import Timeline
 from tokenrt.video.feeds import Feed, open_camera, open_file, open_network, open_pipeline

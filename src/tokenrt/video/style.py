@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenrt.console import say
 from tokenrt.data.classes import VOID_NAMES
 from tokenrt.data.colours import read_colours
-from tokenrt.data.labels import display_name, plain
 from tokenrt.errors import TokenrtError
+from tokenrt.labels import display_name, plain
 from tokenrt.model import Model
 from tokenrt.paint import Colour, Paint
+from tokenrt.utils.console import say
 
 
 @dataclass(frozen=True)

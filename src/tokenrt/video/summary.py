@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tokenrt.timing import Latencies
+from tokenrt.utils.timing import Latencies
 
 STAGES = ("capture", "preprocess", "inference", "draw", "write", "capture to output")
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from tokenrt.data.images import open_upright, read_image
-from tokenrt.data.labels import plain
 from tokenrt.data.layouts.tree import WHOLE, Example, Labelled, Tree, evenly, split_named
 from tokenrt.errors import TokenrtError
+from tokenrt.labels import plain
 
 UNLABELLED = "images with no labels"
 MASK_WORDS = re.compile(r"(?i)mask|annot|label|truth|(?<![a-z])(gt|seg)|_L$")

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from tokenrt.data.classes import VOID, ClassList
-from tokenrt.data.labels import read_text
 from tokenrt.data.layouts.shapes import blank_mask, fill, fill_box
 from tokenrt.data.layouts.tree import Example, Labelled, Tree, labelled_only_in, split_named
 from tokenrt.errors import TokenrtError
+from tokenrt.utils.files import read_text
 
 FAULTS = (ValueError, KeyError, TypeError, AttributeError, IndexError)
 

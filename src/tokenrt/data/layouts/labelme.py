@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 
 from tokenrt.data.classes import ClassList
-from tokenrt.data.labels import read_text
 from tokenrt.data.layouts.shapes import blank_mask, fill, fill_box
 from tokenrt.data.layouts.tree import Example, Labelled, Tree, labelled_only_in
 from tokenrt.errors import TokenrtError
+from tokenrt.utils.files import read_text
 
 LINE_WIDTH = 10  # as LabelMe draws lines
 KEYPOINTS = ("point", "points")

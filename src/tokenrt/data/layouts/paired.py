@@ -9,10 +9,10 @@ import numpy as np
 
 from tokenrt.data.class_files import ListedClass, names_by_number, read_classes
 from tokenrt.data.classes import VOID, VOID_NAMES, ClassList
-from tokenrt.data.labels import plain
 from tokenrt.data.layouts.tree import Example, Labelled, Tree, evenly, labelled_only_in
 from tokenrt.data.masks import COLOUR, find_key, read_drawing
 from tokenrt.errors import TokenrtError
+from tokenrt.labels import plain
 
 ADE20K_CLASSES = "objectInfo150.txt"  # it counts from 1, and 0 is void
 CLASS_FILES = (

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tokenrt.data.labels import read_text
 from tokenrt.data.layouts.paired import Pair, with_masks
 from tokenrt.data.layouts.tree import WHOLE, Labelled, Tree, split_named
 from tokenrt.errors import TokenrtError
+from tokenrt.utils.files import read_text
 
 MASK_FOLDERS = ("SegmentationClass", "SegmentationClassPNG")
 CLASSES = (

@@ -13,10 +13,10 @@ import numpy as np
 
 from tokenrt.data.class_files import listed_in, read_settings
 from tokenrt.data.classes import ClassList
-from tokenrt.data.labels import read_text
 from tokenrt.data.layouts.shapes import blank_mask, fill
 from tokenrt.data.layouts.tree import WHOLE, Example, Labelled, Tree, labelled_only_in, split_named
 from tokenrt.errors import TokenrtError
+from tokenrt.utils.files import read_text
 
 
 def read(tree: Tree) -> Labelled | None:

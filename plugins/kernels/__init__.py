@@ -1,0 +1,1 @@
+"""Triton kernels, and pieces of them, that several ops share."""

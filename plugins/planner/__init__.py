@@ -1,0 +1,1 @@
+"""From a quantised graph to launch plans and their cubins."""

@@ -1,0 +1,75 @@
+"""Mean: the average over a map's pixels, or over tokens."""
+
+import triton
+import triton.language as tl
+from onnx import NodeProto
+
+from tokenrt.bundle.fused import FusedNode
+from tokenrt.plugins.kernels.elementwise import (
+    as_stored,
+    await_inputs,
+)
+from tokenrt.plugins.planning import (
+    Planner,
+    Step,
+    Tactic,
+    View,
+    call,
+    dividing,
+    power_of_two,
+)
+from tokenrt.plugins.standard.graph import MatchedOp, TypedGraph
+
+KIND = "Mean"
+
+
+def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
+    """Over a map's pixels or over tokens, as (batch, channels)."""
+    if (
+        node.op_type not in ("GlobalAveragePool", "ReduceMean")
+        or graph.read(node.input[0]).scale is not None
+    ):
+        return None
+    walk, shape = graph.walk(node), graph.port(node.input[0]).shape
+    if node.op_type == "ReduceMean":
+        axes = graph.constant(node.input[1]) if len(node.input) > 1 else None
+        if axes is None or sorted(axes % (len(shape) + 1)) != ([2, 3] if len(shape) == 3 else [1]):
+            return None
+    walk.step("Reshape")
+    channels = shape[0] if len(shape) == 3 else shape[-1]
+    if len(shape) not in (2, 3) or walk.port().shape != (channels,) or channels % 32:
+        return None
+    return graph.wire(KIND, walk, node.input[:1], {})
+
+
+def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
+    (x,), columns = inputs, dividing(output.width, 64)
+    sizes = {"TOKENS": x.rows, "WIDTH": x.width, "ROWS": min(64, power_of_two(x.rows))}
+    grid, ends = (x.width // columns, 1), {"source": x, "out": output}
+    planner.steps.append(
+        Step(1, [Tactic([call("standard.mean:average", grid, ends, **sizes, COLUMNS=columns)])])
+    )
+
+
+@triton.jit
+def average(
+    source: tl.tensor,  # (batch, TOKENS, WIDTH)
+    out: tl.tensor,  # (batch, WIDTH)
+    early: tl.tensor,
+    SM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    image, columns = tl.program_id(2), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    await_inputs(early, SM)
+    for first in range(0, TOKENS, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        places = source + (image * TOKENS + rows) * WIDTH + columns[None, :]
+        total += tl.load(places, rows < TOKENS, 0.0).to(tl.float32)
+    tl.store(out + image * WIDTH + columns, as_stored(tl.sum(total, 0) / TOKENS, out))
+
+
+RECOGNISERS = [recognise]

@@ -1,0 +1,101 @@
+"""The copies and launches that resize a frame before the network, and tint it afterwards."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tokenrt.cuda.frames.pool import PinnedImage, room_for
+from tokenrt.cuda.frames.tables import Pass, paint_table, tint_pass
+from tokenrt.cuda.launcher import Launcher
+from tokenrt.cuda.operations import Download, Operation, Upload
+from tokenrt.cuda.resources import Resources
+from tokenrt.paint import Paint
+
+MOST_TABLES = 1024  # more than the largest batch of different frames needs
+
+
+class Tint(NamedTuple):
+    """How a frame is tinted, and where its mask lies on the GPU."""
+
+    paint: Paint
+    mask: int
+    mask_size: tuple[int, int]
+    class_bytes: int
+    confidence: int = 0  # FP16; a pixel's class is not drawn where this is under `least`
+    least: float = 0
+
+
+class _DeviceMemory(NamedTuple):
+    resources: Resources
+    address: int
+    size: int
+
+
+class FrameOperations:
+    """The backend must be in use by this thread. `at` is a frame's place in its batch.
+
+    A frame or picture that is mapped is read or written where it lies, in pinned memory. Otherwise
+    it is copied to or from memory that belongs to its place.
+    """
+
+    def __init__(self, launcher: Launcher, kernels: Mapping[str, str], stream: int) -> None:
+        self._launcher, self._kernels, self._stream = launcher, kernels, stream
+        self._memories: dict[tuple[str, int], _DeviceMemory] = {}
+        self._tables: OrderedDict[bytes, _DeviceMemory] = OrderedDict()
+
+    def close(self) -> None:
+        self._launcher.close()
+        self._memories.clear()
+        self._tables.clear()
+
+    def resizing(
+        self, frame: PinnedImage, passes: list[Pass], at: int, out: int, is_mapped: bool
+    ) -> list[Operation]:
+        source = self._address_of(frame, "frame", at, is_mapped)
+        operations: list[Operation] = []
+        if not is_mapped:
+            operations.append(Upload(source, frame.host, frame.nbytes))
+        for each in passes:
+            target = out if each is passes[-1] else self.memory("between", at, each.output_bytes)
+            arguments = (source, self._table(each.table), target)
+            operations.append(
+                self._launcher.launch_of(self._kernels["resize"], each.grid, arguments)
+            )
+            source = target
+        return operations
+
+    def tinting(
+        self, frame: PinnedImage, picture: PinnedImage, tint: Tint, at: int, is_mapped: bool
+    ) -> list[Operation]:
+        """After `resizing`, which brings the frame to the GPU."""
+        own = tint_pass(frame.shape, tint.mask_size, tint.class_bytes)
+        paint = self._table(paint_table(tint.paint, tint.least))
+        source = self._address_of(frame, "frame", at, is_mapped)
+        target = self._address_of(picture, "picture", at, is_mapped)
+        arguments = (source, self._table(own.table), tint.mask, tint.confidence, paint, target)
+        launch = self._launcher.launch_of(self._kernels["tint"], own.grid, arguments)
+        return [launch] if is_mapped else [launch, Download(picture.host, target, picture.nbytes)]
+
+    def memory(self, role: str, at: int, size: int) -> int:
+        known = self._memories.get((role, at))
+        if known is None or known.size < room_for(size):
+            resources = Resources()
+            known = _DeviceMemory(
+                resources, resources.device_memory(room_for(size)), room_for(size)
+            )
+            self._memories[role, at] = known
+        return known.address
+
+    def _address_of(self, image: PinnedImage, role: str, at: int, is_mapped: bool) -> int:
+        return image.mapped if is_mapped else self.memory(role, at, image.nbytes)
+
+    def _table(self, table: bytes) -> int:
+        """Each is uploaded once."""
+        if table not in self._tables:
+            resources = Resources()
+            address = resources.upload(table, self._stream)
+            self._tables[table] = _DeviceMemory(resources, address, len(table))
+            if len(self._tables) > MOST_TABLES:
+                self._tables.popitem(last=False)
+        self._tables.move_to_end(table)
+        return self._tables[table].address

@@ -1,0 +1,135 @@
+"""A copy or a launch as a value, which can go on a stream or take another's place in a graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokenrt.bundle.launch_plan import Cubin
+from tokenrt.cuda.gpu import call, driver
+from tokenrt.cuda.streams import CudaGraph, last_captured_node
+
+SCRATCH_PARAMETERS = 2  # Triton appends two pointers, which our kernels never use
+
+
+@dataclass(frozen=True)
+class Upload:
+    device: int
+    host: int
+    size: int
+
+    def enqueue(self, stream: int) -> None:
+        call(driver().cuMemcpyHtoDAsync, self.device, self.host, self.size, stream)
+
+    def replace(self, graph: CudaGraph, node: Any) -> None:
+        copy, kinds = driver().CUDA_MEMCPY3D(), driver().CUmemorytype
+        copy.srcMemoryType, copy.srcHost = kinds.CU_MEMORYTYPE_HOST, self.host
+        copy.dstMemoryType, copy.dstDevice = kinds.CU_MEMORYTYPE_DEVICE, self.device
+        _replace_copy(graph, node, copy, self.size)
+
+
+@dataclass(frozen=True)
+class Download:
+    host: int
+    device: int
+    size: int
+
+    def enqueue(self, stream: int) -> None:
+        call(driver().cuMemcpyDtoHAsync, self.host, self.device, self.size, stream)
+
+    def replace(self, graph: CudaGraph, node: Any) -> None:
+        copy, kinds = driver().CUDA_MEMCPY3D(), driver().CUmemorytype
+        copy.srcMemoryType, copy.srcDevice = kinds.CU_MEMORYTYPE_DEVICE, self.device
+        copy.dstMemoryType, copy.dstHost = kinds.CU_MEMORYTYPE_HOST, self.host
+        _replace_copy(graph, node, copy, self.size)
+
+
+def _replace_copy(graph: CudaGraph, node: Any, copy: Any, size: int) -> None:
+    cuda = driver()
+    copy.WidthInBytes, copy.Height, copy.Depth = size, 1, 1
+    context = call(cuda.cuCtxGetCurrent)
+    call(cuda.cuGraphExecMemcpyNodeSetParams, graph.executable, node, copy, context)
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    function: int
+    cubin: Cubin
+    grid: tuple[int, int, int]
+    arguments: tuple[int, ...]
+    overlaps: bool = False  # it may start before the launch before it has ended
+
+    def enqueue(self, stream: int) -> None:
+        cuda, parameters = driver(), self._parameters()
+        config = self._shaped(cuda.CUlaunchConfig())
+        config.hStream = cuda.CUstream(stream)
+        if self.overlaps:
+            attribute, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
+            attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        call(cuda.cuLaunchKernelEx, config, self.function, parameters.ctypes.data, 0)
+
+    def replace(self, graph: CudaGraph, node: Any) -> None:
+        cuda, parameters = driver(), self._parameters()
+        launch = self._shaped(cuda.CUDA_KERNEL_NODE_PARAMS())
+        launch.func, launch.kernelParams = self.function, parameters.ctypes.data
+        call(cuda.cuGraphExecKernelNodeSetParams, graph.executable, node, launch)
+
+    def _shaped(self, launch: Any) -> Any:
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = self.grid
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = self.cubin.threads, 1, 1
+        launch.sharedMemBytes = self.cubin.shared_bytes
+        return launch
+
+    def _parameters(self) -> np.ndarray:
+        """The parameters' addresses, which is what the driver takes, and then their values.
+
+        Of a 32-bit value it reads the first four bytes, which are the low ones.
+        """
+        values = self.arguments + (0,) * SCRATCH_PARAMETERS
+        block = np.empty(2 * len(values), np.uint64)
+        first = block.ctypes.data + 8 * len(values)
+        block[:] = (*range(first, first + 8 * len(values), 8), *values)
+        return block
+
+
+Operation = Upload | Download | KernelLaunch
+
+
+class ReplaceableGraph:
+    """A graph of `compute` between operations, which others of the same types may replace.
+
+    So one graph serves frames of any size, wherever in memory each of them lies.
+    """
+
+    def __init__(
+        self,
+        before: Sequence[Operation],
+        compute: Callable[[], object],
+        after: Sequence[Operation],
+        stream: int,
+    ) -> None:
+        self._operations, self._nodes = [*before, *after], list[Any]()
+
+        def record(operations: Sequence[Operation]) -> None:
+            for operation in operations:
+                operation.enqueue(stream)
+                self._nodes.append(last_captured_node(stream))
+
+        def enqueue() -> None:
+            record(before)
+            compute()
+            record(after)
+
+        self.launch = CudaGraph(enqueue, stream)
+
+    def replace(self, operations: Sequence[Operation]) -> None:
+        for at, (operation, node) in enumerate(zip(operations, self._nodes, strict=True)):
+            if operation != self._operations[at]:
+                operation.replace(self.launch, node)
+                self._operations[at] = operation
+
+    def close(self) -> None:
+        self.launch.close()

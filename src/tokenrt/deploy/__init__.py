@@ -1,0 +1,1 @@
+"""Taking a bundle elsewhere: other runtimes, and checking a device."""

@@ -1,0 +1,1 @@
+"""Which engine runs a bundle on this machine: tuning, building, probing and timing each."""

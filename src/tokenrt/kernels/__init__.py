@@ -1,1 +1,0 @@
-"""Launch plans: what a fused op compiles to, and what carries one out."""

@@ -1,1 +1,0 @@
-"""What a device does with a bundle: it tunes the kernels, tries candidates, and keeps the best."""

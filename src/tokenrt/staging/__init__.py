@@ -1,1 +1,0 @@
-"""A frame's stay on the GPU: it is uploaded once, and resized and tinted there."""
