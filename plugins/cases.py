@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from tokenrt.bundle.fused import FusedNode
 from tokenrt.bundle.launch_plan import Port
 
-STEP = 3 / 127  # an INT8 input's; tight enough to clip a little
+STEP = 3 / 127  # the scale of INT8 inputs, small enough that some values clip
 
 Constants = dict[str, Tensor]
 Reference = Callable[[FusedNode, Constants, list[Tensor]], Tensor]
@@ -34,9 +34,8 @@ class Case:
             if port.dtype == "uint8":
                 return torch.randint(256, shape, generator=generator, dtype=torch.uint8)
             if port.dtype == "int8":
-                return (
-                    (40 * torch.randn(shape, generator=generator)).clamp(-128, 127).to(torch.int8)
-                )
+                values = 40 * torch.randn(shape, generator=generator)
+                return values.clamp(-128, 127).to(torch.int8)
             return (torch.randn(shape, generator=generator) * self.input_scale).half()
 
         return [draw(port) for port in self.node.inputs]
@@ -52,11 +51,11 @@ class Case:
         return self.reference(self.node, constants, [value.to(dtype) for value in inputs])
 
     def mismatch(self, output: Tensor, inputs: list[Tensor]) -> str | None:
-        """A kernel may err twice as much as PyTorch does in FP16, against float64."""
+        """Against float64, a kernel's error may be at most twice that of PyTorch in FP16."""
         if not output.isfinite().all():
             return "its output is not finite"
         exact, output = self.expected(inputs), output.double()
-        # Where FP16 overflows, the yardstick is FP32 rounded at the end.
+        # Where FP16 overflows, the baseline is the FP32 result rounded to FP16.
         plain = self.expected(inputs, torch.float16)
         if not plain.isfinite().all():
             plain = self.expected(inputs, torch.float32).half()
@@ -101,7 +100,7 @@ def random_layer(
 
 
 def random_smoothing(role: str, width: int, random: np.random.Generator) -> dict[str, np.ndarray]:
-    """Its shift is in whole steps, as calibration's is."""
+    """The shift is a multiple of the quantisation scale, as it is after calibration."""
     return {
         f"{role}.gain": random.uniform(0.7, 1.3, width).astype(np.float32),
         f"{role}.shift": (random.integers(-8, 8, width) * STEP).astype(np.float32),
@@ -122,13 +121,12 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, heads: float) -> Te
     queries, keys, values = (
         each.unflatten(2, (int(heads), -1)).transpose(1, 2) for each in (queries, keys, values)
     )
-    return (
-        F.scaled_dot_product_attention(queries, keys, values, scale=1.0).transpose(1, 2).flatten(2)
-    )
+    attended = F.scaled_dot_product_attention(queries, keys, values, scale=1.0)
+    return attended.transpose(1, 2).flatten(2)
 
 
 def operands(x: Tensor, constants: Constants, role: str) -> tuple[Tensor, Tensor]:
-    """A layer's input and weights, after their rounding if it is INT8."""
+    """A layer's input and weights, quantised and dequantised if the layer is INT8."""
     weight = constants[f"{role}.weight"]
     if f"{role}.gain" in constants:
         x = x * constants[f"{role}.gain"] + constants[f"{role}.shift"]

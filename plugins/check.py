@@ -1,4 +1,4 @@
-"""Every kernel and tactic, against float64. As a program it needs a GPU."""
+"""Checks every kernel and tactic against float64. Running this module needs a GPU."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ def all_cases() -> list[Case]:
 def case_checks(
     device: Device, cases: Sequence[Case], repeats: int = REPEATS, batches: Sequence[int] = BATCHES
 ) -> dict[str, Callable[[], str | None]]:
-    """For each run's title, a function that says what is wrong with it."""
+    """Maps each check's title to a function that runs it and returns the problem, or None."""
     plans = Plans(device.sms, None)
     joins = [plan_alone(plans, case.node) for case in cases]
     launcher = device.load(plans.kernels.values())
@@ -40,11 +40,8 @@ def case_checks(
         inputs = [each.to(device.torch_name) for each in case.inputs(batch)]
         output = op(inputs, choices)
         more = op.outputs(inputs, choices, 2)[1] if case.node.more_outputs else None
-        if (
-            problem := case.judge(output, more, inputs)
-            if case.judge
-            else case.mismatch(output, inputs)
-        ):
+        problem = case.judge(output, more, inputs) if case.judge else case.mismatch(output, inputs)
+        if problem:
             return problem
         same = all(op(inputs, choices).equal(output) for _ in range(repeats))
         return None if same else "its output varies from run to run"
@@ -59,15 +56,15 @@ def case_checks(
 
 
 def run_twins(device: Device) -> tuple[Tensor, Tensor]:
-    """Every finite FP16 value, and the (10, values) that `testing.twins` makes of them."""
+    """Returns every finite FP16 value, and the (10, values) results of `testing.twins` on them."""
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).nan_to_num(0)
     generator, count = torch.Generator().manual_seed(0), len(x)
     gains = 100 * torch.rand(count, generator=generator)
     shifts = torch.randint(1536 - 512, 1536 + 513, (count,), generator=generator)
     values = torch.stack([x, gains.half(), shifts.half()])[None].to(device.torch_name)
     plans, ports = Plans(device.sms, None), (Port((3, count)), Port((10, count)))
-    ends = {"values": View.whole("input", ports[0]), "out": View.whole("output", ports[1])}
-    twins = call("testing.twins:run_twins", (count // 1024, 1), ends, COUNT=count, BLOCK=1024)
+    arguments = {"values": View.whole("input", ports[0]), "out": View.whole("output", ports[1])}
+    twins = call("testing.twins:run_twins", (count // 1024, 1), arguments, COUNT=count, BLOCK=1024)
     planner = Planner(plans.pool, [Step(1, [Tactic([twins])])])
     join = plans.finish(planner, "twins", ports[:1], ports[1:])
     assert join
@@ -84,16 +81,18 @@ def twins_miss(x: Tensor, results: Tensor) -> str | None:
     # The twin rounds twice, to FP32 and to FP16, which may move a near tie.
     if not ((sums - plain_sums).abs() <= 2**-9 * plain_sums).all():
         return "the two sums differ"
-    apart = (steps - plain_steps).abs()
-    return None if apart.max() <= 1 and apart.mean() < 1e-3 else "the two roundings differ"
+    difference = (steps - plain_steps).abs()
+    return (
+        None if difference.max() <= 1 and difference.mean() < 1e-3 else "the two roundings differ"
+    )
 
 
 def check_kernels() -> None:
-    """A fault ends the process that it happens in, so a new one goes on after it."""
+    """Runs the checks in a child process. After a crash, a new child runs the remaining checks."""
     results: dict[str, str | None] = {}
     while True:
         try:
-            results = in_child(partial(_check_here, results))
+            results = in_child(partial(_run_remaining, results))
             break
         except ChildError as error:
             if not error.last_mark:
@@ -107,7 +106,7 @@ def check_kernels() -> None:
         raise TokenrtError(f"{failures} kernel checks failed.")
 
 
-def _check_here(results: dict[str, str | None]) -> dict[str, str | None]:
+def _run_remaining(results: dict[str, str | None]) -> dict[str, str | None]:
     device = open_gpu()
     torch.backends.cudnn.allow_tf32 = False
     print(f"Compiling and checking the kernels on {device.name}.", flush=True)
@@ -122,7 +121,7 @@ def _check_here(results: dict[str, str | None]) -> dict[str, str | None]:
 
 if __name__ == "__main__":
     try:
-        # By its own name, since a child cannot find a function of `__main__`.
+        # Import this module by name, since a child process cannot find functions in `__main__`.
         import_module("tokenrt.plugins.check").check_kernels()
     except TokenrtError as error:
         sys.exit(f"error: {error}")

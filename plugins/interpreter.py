@@ -1,4 +1,4 @@
-"""Carries out launch plans in Triton's interpreter, in the place of a GPU."""
+"""Runs launch plans in Triton's interpreter, with no GPU."""
 
 import ctypes
 import importlib
@@ -23,12 +23,12 @@ from tokenrt.utils.subprocesses import in_child
 
 
 class InterpretedLauncher:
-    """Needs TRITON_INTERPRET=1 from before Triton is imported. Addresses are the host's."""
+    """TRITON_INTERPRET=1 must be set before Triton is imported. Addresses are in host memory."""
 
     def __init__(self, kernels: Iterable[Kernel]) -> None:
         from triton.runtime.interpreter import interpreter_builder
 
-        # These checks take a third of the time, and their verdicts are only read in debug mode.
+        # These checks take a third of the time, and their results are only read in debug mode.
         interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
         self.kernels = {kernel.name: kernel for kernel in kernels}
 
@@ -53,7 +53,7 @@ class InterpretedLauncher:
 
 
 class InterpreterBackend:
-    """The bundle's whole plan. It is made again, since a bundle holds no kernel's source."""
+    """Plans the bundle's whole graph again and runs it, since a bundle holds no kernel source."""
 
     def __init__(self, bundle: Bundle) -> None:
         if obstacle := whole_plan_obstacle(bundle):
@@ -71,7 +71,7 @@ class InterpreterBackend:
     def run(
         self, images: np.ndarray, outputs: Sequence[str] | None = None
     ) -> dict[str, np.ndarray]:
-        """In a process of its own, since the interpreter changes Triton for all of one."""
+        """Runs in a child process, since the interpreter patches Triton for the whole process."""
         if not self.constants:
             raise TokenrtError(CLOSED)
         names = outputs or [each for each in self.outputs if each != CONFIDENCE]
@@ -87,7 +87,7 @@ class InterpreterBackend:
 
 
 def fewest_programs(plan: LaunchPlan) -> list[TacticChoice]:
-    """The interpreter's time goes with their number."""
+    """Chooses each step's tactic with the fewest programs, which is the quickest to interpret."""
     counts = [[sum(prod(each.programs(1)) for each in t) for t in step] for step in plan.steps]
     return [TacticChoice(int(np.argmin(each))) for each in counts]
 
@@ -100,7 +100,7 @@ def interpret(
     inputs: Sequence[np.ndarray],
     asked: Sequence[int] = (0,),
 ) -> list[np.ndarray]:
-    """Memory starts as NaN, so that whatever is left unwritten shows."""
+    """Runs the plan. Memory starts as NaN, so that unwritten elements are noticed."""
     batch, inputs = len(inputs[0]), [np.ascontiguousarray(each) for each in inputs]
     outputs = [poisoned((batch, *port.stored_shape), port.dtype) for port in plan.outputs]
     workspace = poisoned((batch * plan.workspace,), "uint8")
@@ -115,10 +115,9 @@ def interpret(
 
 
 def poisoned(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """All bits set, which as a float is NaN."""
-    return (
-        np.full(prod(shape) * np.dtype(dtype).itemsize, 0xFF, np.uint8).view(dtype).reshape(shape)
-    )
+    """An array with all bits set, which is NaN in a float type."""
+    nbytes = prod(shape) * np.dtype(dtype).itemsize
+    return np.full(nbytes, 0xFF, np.uint8).view(dtype).reshape(shape)
 
 
 def _argument(value: int, kind: str) -> Any:

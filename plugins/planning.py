@@ -17,15 +17,15 @@ from tokenrt.utils.files import digest
 Constant = int | float | bool | tuple[int, ...]
 Loads = tuple[float, float]
 
-# What a tactic suits, in rows for each multiprocessor. The shapes were measured at 1.5 (CeiT at
-# batch 1 on an H100), at 25 (the same on 8 multiprocessors) and at 95 (batch 64).
+# The ranges of load that a tactic suits, in rows for each multiprocessor. Shapes were timed at 1.5
+# (CeiT at batch 1 on an H100), at 25 (the same on 8 multiprocessors) and at 95 (batch 64).
 IDLE, BUSY, FULL = (0, 9), (9, 50), (50, inf)
 LOADED, ANY = (9, inf), (0, inf)
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A Triton function with all that it is specialised on, but for the GPU."""
+    """A Triton function with everything that it is specialised on, except the GPU."""
 
     module: str
     function: str
@@ -34,7 +34,7 @@ class Kernel:
     warps: int
     stages: int
     compiled_as: int | None = None  # another SM, whose PTX is then assembled for the real one
-    holds_operands: bool = False  # what its loop's products share must stay in registers
+    holds_operands: bool = False  # keep the loop-invariant operands of its products in registers
 
     @cached_property
     def name(self) -> str:
@@ -48,7 +48,7 @@ class Buffer:
     space: Space
     dtype: str
     elements: int = 0  # for each image
-    place: int = 0  # an input's or output's index, or a constant's bytes into the pool
+    place: int = 0  # an input's or output's index, or a constant's byte offset in the pool
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +57,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
-    """For each image, (rows, width) elements of a buffer. Distances are in elements."""
+    """(rows, width) elements of each image in a buffer, with stride `row` and offset `start`."""
 
     buffer: Buffer
     rows: int = 1
@@ -104,15 +104,15 @@ class Call:
 class Tactic:
     calls: Sequence[Call]
     loads: Loads = ANY
-    shared_bytes: int = 0  # about; it suits no GPU that has less
+    shared_bytes: int = 0  # an estimate; the tactic is left out on a GPU that has less
     only_sm: int | None = None  # the one GPU that it is made for
 
 
 @dataclass(frozen=True)
 class Step:
     rows: int  # for each image: the work that decides which tactics suit a GPU
-    tactics: Sequence[Tactic]  # the likeliest best first
-    only_if: tuple[View, bool] | None = None  # an optional output, and whether it is asked for
+    tactics: Sequence[Tactic]  # the one most likely to be fastest comes first
+    only_if: tuple[View, bool] | None = None  # runs only if this output is (or is not) asked for
 
 
 class ConstantPool:
@@ -134,8 +134,9 @@ class ConstantPool:
 class Planner:
     pool: ConstantPool
     steps: list[Step] = field(default_factory=list)
-    batch: int = 1  # the largest, which some tile shapes are fitted to
-    # For a LeFF's output: makes it also write `class token + position` to (position, kept).
+    batch: int = 1  # the largest batch; some tile shapes are fitted to it
+    # Keyed by a LeFF's output. Called with (position, kept), each function makes that LeFF also
+    # write `class token + position` to `kept`.
     class_token_keepers: dict[Buffer, Callable[[View, View], None]] = field(default_factory=dict)
 
     def constant(self, array: np.ndarray) -> View:
@@ -155,7 +156,8 @@ def call(
 ) -> Call:
     """`source` is `module:function` below `plugins`; `arguments` are in its parameters' order.
 
-    If BATCH is among them, grid[1] is each image's rows, and a program takes ROWS of any image.
+    If BATCH is an argument, grid[1] is the rows in one image. Each program then computes ROWS rows,
+    which may span images.
     """
     module, function = source.split(":")
     arguments = {**arguments, "early": EARLY}
@@ -170,7 +172,7 @@ def _parameter_type(view: View) -> str:
 
 
 def chained(firsts: Sequence[Tactic], seconds: Sequence[Tactic]) -> list[Tactic]:
-    """Two steps as one: each pair of their tactics that suits some load on some GPU."""
+    """Merges two steps, pairing the tactics that have a load and a GPU in common."""
     pairs = []
     for first, second in itertools.product(firsts, seconds):
         low, high = max(first.loads[0], second.loads[0]), min(first.loads[1], second.loads[1])
@@ -191,7 +193,7 @@ def power_of_two(length: int) -> int:
 
 
 def powers_of_two(length: int) -> tuple[int, ...]:
-    """Those whose sum it is, the largest first."""
+    """The powers of two that add up to `length`, largest first."""
     return tuple(1 << bit for bit in reversed(range(length.bit_length())) if length >> bit & 1)
 
 

@@ -1,7 +1,8 @@
-"""One head of attention for ROWS queries, in base 2: the queries hold the scale and log2(e).
+"""Attention kernels. A program computes one head for ROWS of an image's ASKING queries.
 
-Queries, keys and values are FP16, each with its own distance between rows. `out` is
-(batch, ASKING, WIDTH) in the projection's type; `operand` is the (2, WIDTH) that makes it INT8.
+The softmax uses exp2, so the queries come multiplied by the scale and by log2(e). Queries, keys and
+values are FP16, each with its own row stride. `out` is (batch, ASKING, WIDTH) in the projection's
+input type. If that is INT8, `operand` is the (2, WIDTH) gain and shift that quantise the result.
 """
 
 import triton
@@ -12,29 +13,29 @@ from tokenrt.plugins.kernels.elementwise import as_stored, await_inputs, gain_an
 
 @triton.jit
 def attend_keys(
-    asking: tl.tensor,
+    asking: tl.tensor,  # (ROWS, HEAD) queries
     keys: tl.tensor,
     values: tl.tensor,
     first: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
-    mixed: tl.tensor,
+    peak: tl.tensor,  # each row's running maximum of the logits
+    total: tl.tensor,  # each row's running softmax denominator
+    mixed: tl.tensor,  # (ROWS, HEAD) running weighted sum of the values
     TOKENS: tl.constexpr,
     KEY_ROW: tl.constexpr,
     VALUE_ROW: tl.constexpr,
     KEYS: tl.constexpr,
     LAST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    others = first + tl.arange(0, KEYS)
-    rows = (tl.minimum(others, TOKENS - 1) if LAST else others)[:, None]
+    key_at = first + tl.arange(0, KEYS)
+    rows = (tl.minimum(key_at, TOKENS - 1) if LAST else key_at)[:, None]
     logits = tl.dot(asking, tl.trans(tl.load(keys + rows * KEY_ROW)))
     if LAST:
-        logits = tl.where(others < TOKENS, logits, float("-inf"))
+        logits = tl.where(key_at < TOKENS, logits, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(logits, 1))
-    shares, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
-    answers = tl.load(values + rows * VALUE_ROW)
-    mixed = tl.dot(shares.to(tl.float16), answers, mixed * decay[:, None])
-    return new_peak, total * decay + tl.sum(shares, 1), mixed
+    probs, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
+    value_tile = tl.load(values + rows * VALUE_ROW)
+    mixed = tl.dot(probs.to(tl.float16), value_tile, mixed * decay[:, None])
+    return new_peak, total * decay + tl.sum(probs, 1), mixed
 
 
 @triton.jit
@@ -50,11 +51,11 @@ def store_answers(
     WIDTH: tl.constexpr,
 ) -> None:
     mixed *= (1 / total)[:, None]
-    if operand is not None:  # loaded only now: held from the start, it would cost occupancy
+    if operand is not None:  # loaded late, since holding it throughout would lower occupancy
         gain, shift = gain_and_shift(operand, channels, WIDTH)
         mixed = mixed * gain + shift
-    answers = as_stored(mixed, out)
-    tl.store(out + (image * ASKING + tokens) * WIDTH + channels, answers, tokens < ASKING)
+    result = as_stored(mixed, out)
+    tl.store(out + (image * ASKING + tokens) * WIDTH + channels, result, tokens < ASKING)
 
 
 @triton.jit
@@ -78,7 +79,7 @@ def attend(
     KEYS: tl.constexpr,
     TAIL: tl.constexpr,
 ) -> None:
-    """Online softmax. The last keys come first, as a short block, so the loop needs no mask."""
+    """Online softmax. The last block of keys runs first, so the loop needs no mask."""
     image, channels = tl.program_id(2), tl.program_id(1) * HEAD + tl.arange(0, HEAD)
     tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     await_inputs(early, SM)
@@ -117,11 +118,11 @@ def attend_in_parts(
     KEY_ROW: tl.constexpr,
     VALUE_ROW: tl.constexpr,
     ROWS: tl.constexpr,
-    KEY_PARTS: tl.constexpr,  # powers of two, of which only the last may pass TOKENS
+    KEY_PARTS: tl.constexpr,  # powers of two, of which only the last may extend past TOKENS
 ) -> None:
-    """All of a row's logits stay in registers, so its peak is known and nothing is scaled again."""
+    """Keeps all of a row's logits in registers, so the softmax needs no online rescaling."""
     image, channels = tl.program_id(2), tl.program_id(1) * HEAD + tl.arange(0, HEAD)
-    tokens, others = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], in_parts(0, KEY_PARTS)
+    tokens, key_at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], in_parts(0, KEY_PARTS)
     await_inputs(early, SM)
     queries += image * QUERY_IMAGE + channels[None, :]
     keys += image * TOKENS * KEY_ROW + channels[None, :]
@@ -129,17 +130,17 @@ def attend_in_parts(
     asking = tl.load(queries + tl.minimum(tokens, ASKING - 1) * QUERY_ROW)
     peak, rows, logits = tl.full((ROWS,), float("-inf"), tl.float32), (), ()
     for part in tl.static_range(len(KEY_PARTS)):
-        rows += (tl.minimum(others[part], TOKENS - 1)[:, None],)
-        own = tl.dot(asking, tl.trans(tl.load(keys + rows[part] * KEY_ROW)))
+        rows += (tl.minimum(key_at[part], TOKENS - 1)[:, None],)
+        part_logits = tl.dot(asking, tl.trans(tl.load(keys + rows[part] * KEY_ROW)))
         if part == len(KEY_PARTS) - 1:
-            own = tl.where(others[part] < TOKENS, own, float("-inf"))
-        peak = tl.maximum(peak, tl.max(own, 1))
-        logits += (own,)
+            part_logits = tl.where(key_at[part] < TOKENS, part_logits, float("-inf"))
+        peak = tl.maximum(peak, tl.max(part_logits, 1))
+        logits += (part_logits,)
     mixed, total = tl.zeros((ROWS, HEAD), tl.float32), tl.zeros((ROWS,), tl.float32)
     for part in tl.static_range(len(KEY_PARTS)):
-        shares = tl.exp2(logits[part] - peak[:, None])
-        total += tl.sum(shares, 1)
-        mixed = tl.dot(shares.to(tl.float16), tl.load(values + rows[part] * VALUE_ROW), mixed)
+        probs = tl.exp2(logits[part] - peak[:, None])
+        total += tl.sum(probs, 1)
+        mixed = tl.dot(probs.to(tl.float16), tl.load(values + rows[part] * VALUE_ROW), mixed)
     store_answers(mixed, total, operand, out, image, tokens, channels, ASKING, WIDTH)
 
 
@@ -163,21 +164,21 @@ def attend_once(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """All keys at once, for an idle GPU. Transposed, so that the warps share out the keys."""
+    """All keys at once, for an idle GPU. It is transposed, so that the warps split the keys."""
     image, channels = tl.program_id(2), tl.program_id(1) * HEAD + tl.arange(0, HEAD)
     tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-    others = tl.arange(0, KEYS)[:, None]
+    key_at = tl.arange(0, KEYS)[:, None]
     if operand is not None:
         gain, shift = tl.load(operand + channels), tl.load(operand + WIDTH + channels)
     await_inputs(early, SM)
     queries += image * QUERY_IMAGE + channels[:, None]
     asking = tl.load(queries + tl.minimum(tokens, ASKING - 1) * QUERY_ROW)
-    rows, real = image * TOKENS + others, others < TOKENS
-    asked = tl.load(keys + rows * KEY_ROW + channels[None, :], real, 0.0)
-    answers = tl.load(values + rows * VALUE_ROW + channels[None, :], real, 0.0)
-    logits = tl.where(real, tl.dot(asked, asking), float("-inf"))
-    shares = tl.exp2(logits - tl.max(logits, 0)[None, :])
-    mixed = tl.dot(tl.trans(answers), shares.to(tl.float16)) * (1 / tl.sum(shares, 0))[None, :]
+    rows, real = image * TOKENS + key_at, key_at < TOKENS
+    key_tile = tl.load(keys + rows * KEY_ROW + channels[None, :], real, 0.0)
+    value_tile = tl.load(values + rows * VALUE_ROW + channels[None, :], real, 0.0)
+    logits = tl.where(real, tl.dot(key_tile, asking), float("-inf"))
+    probs = tl.exp2(logits - tl.max(logits, 0)[None, :])
+    mixed = tl.dot(tl.trans(value_tile), probs.to(tl.float16)) * (1 / tl.sum(probs, 0))[None, :]
     if operand is not None:
         mixed = mixed * gain[:, None] + shift[:, None]
     places = out + (image * ASKING + tokens) * WIDTH + channels[:, None]

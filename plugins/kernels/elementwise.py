@@ -1,20 +1,20 @@
 """Triton code that all kernels share.
 
-SM is the GPU that a kernel is compiled for. At 0 it is the interpreter's, which cannot run inline
-PTX and takes each piece's plain twin. `gpu-check` compares the twins.
+SM is the GPU that a kernel is compiled for, or 0 in the interpreter. The interpreter cannot run
+inline PTX, so each use of it has a plain Triton version, its twin. `gpu-check` compares the two.
 """
 
 import triton
 import triton.language as tl
 
-# From 1024 to 2048, FP16 holds the whole numbers and nothing else. So a value that has this added
-# is rounded half to even, as ONNX does, on becoming FP16, and its low byte is then the INT8.
+# From 1024 to 2048, FP16 holds only integers. So adding ROUNDER and converting to FP16 rounds half
+# to even, as ONNX does, and leaves the INT8 value in the low byte.
 ROUNDER = tl.constexpr(1536.0)
 
 
 @triton.jit
 def await_inputs(early: tl.tensor, SM: tl.constexpr) -> None:
-    """Launches overlap from SM 90, so before this a program may touch nothing but constants."""
+    """Waits for the previous launch, from SM 90. Before this, a program may read only constants."""
     if SM >= 90:
         tl.extra.cuda.gdc_wait()
         if early != 0:
@@ -25,7 +25,7 @@ def await_inputs(early: tl.tensor, SM: tl.constexpr) -> None:
 def row_starts(
     rows: tl.tensor, TOKENS: tl.constexpr, ROW: tl.constexpr, IMAGE: tl.constexpr
 ) -> tl.tensor:
-    """(ROWS, 1) offsets of rows that are counted through all images, TOKENS to each."""
+    """(ROWS, 1) offsets of rows numbered across the batch. ROW and IMAGE are the strides."""
     if IMAGE == TOKENS * ROW:
         return rows[:, None] * ROW
     else:
@@ -70,7 +70,7 @@ def add_products(
     w2: tl.tensor,
     SM: tl.constexpr,
 ) -> tl.tensor:
-    """`total + x0 * w0 + x1 * w1 + x2 * w2` on FP16 pairs, which Triton 3.9 would take apart."""
+    """`total + x0 * w0 + x1 * w1 + x2 * w2` on FP16 pairs, which Triton 3.9 would unpack."""
     if SM > 0:
         return tl.inline_asm_elementwise(
             """{.reg .b32 t;
@@ -85,11 +85,11 @@ def add_products(
 
 @triton.jit
 def computed_once(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
-    """`x`, computed in the layout that it was loaded in.
+    """Forces `x` to be computed in the layout that it was loaded in.
 
     Triton would otherwise compute it in a product's layout: byte by byte, and again in each warp.
     """
-    if SM > 0:  # a move, which ptxas removes; Triton leaves an impure one where it is
+    if SM > 0:  # Triton leaves impure assembly in place, and ptxas then removes the move
         PACKED: tl.constexpr = 32 // x.dtype.primitive_bitwidth
         return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, PACKED)
     else:
@@ -118,7 +118,7 @@ def widened(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def as_stored(x: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """FP32 as what `like` points to. Adding 1.5 * 2^23 rounds half to even, as ONNX does."""
+    """Converts FP32 to `like`'s element type. Adding 1.5 * 2^23 rounds half to even, as in ONNX."""
     if like.dtype.element_ty == tl.int8:
         return (tl.clamp(x, -128.0, 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
     else:
@@ -129,7 +129,7 @@ def as_stored(x: tl.tensor, like: tl.tensor) -> tl.tensor:
 def as_operand(
     x: tl.tensor, gain: tl.tensor, shift: tl.tensor, like: tl.tensor, SM: tl.constexpr
 ) -> tl.tensor:
-    """`x * gain + shift`, as what `like` points to."""
+    """`x * gain + shift`, converted to `like`'s element type."""
     if like.dtype.element_ty == tl.int8:
         return clamped_int8(x * gain + (shift + ROUNDER), -128, SM)
     else:
@@ -138,7 +138,7 @@ def as_operand(
 
 @triton.jit
 def clamped_int8(steps: tl.tensor, LOWEST: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
-    """FP32 values that have ROUNDER added, as INT8 from LOWEST to 127. It works on FP16 pairs."""
+    """Converts FP32 values that include ROUNDER to INT8 in [LOWEST, 127], by way of FP16 pairs."""
     if SM > 0:
         lowest = tl.full(steps.shape, ROUNDER + LOWEST, tl.float16)
         return tl.inline_asm_elementwise(
@@ -154,7 +154,7 @@ def clamped_int8(steps: tl.tensor, LOWEST: tl.constexpr, SM: tl.constexpr) -> tl
 
 @triton.jit
 def pairs_to_int8(x: tl.tensor, gain: tl.tensor, shift: tl.tensor, SM: tl.constexpr) -> tl.tensor:
-    """`x * gain + shift` on FP16 pairs. `shift` has ROUNDER added."""
+    """`x * gain + shift` on FP16 pairs, rounded to INT8. `shift` must include ROUNDER."""
     if SM > 0:
         return tl.inline_asm_elementwise(
             """{.reg .b32 lo, hi, p, q;
@@ -174,5 +174,5 @@ def pairs_to_int8(x: tl.tensor, gain: tl.tensor, shift: tl.tensor, SM: tl.conste
 def gain_and_shift(
     pair: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Columns of a (2, WIDTH) constant."""
+    """Loads `columns` from both rows of a (2, WIDTH) constant."""
     return tl.load(pair + columns)[None, :], tl.load(pair + WIDTH + columns)[None, :]

@@ -1,4 +1,4 @@
-"""What follows every product: scale and bias, GELU, the residual add, ReLU, and rounding."""
+"""The epilogue of every product: scale and bias, GELU, the residual add, ReLU, and rounding."""
 
 import triton
 import triton.language as tl
@@ -19,10 +19,10 @@ def finished(
     sums: tl.tensor,  # (ROWS, COLUMNS)
     scales: tl.tensor,  # (1, COLUMNS), or None
     biases: tl.tensor,
-    blank: tl.tensor,  # (ROWS, 1), true for rows that get the residual alone; or None
+    blank: tl.tensor,  # (ROWS, 1), true for rows that get only the residual; or None
     added: tl.tensor,  # the residual, or None
     residual_gain: tl.tensor,  # (N,), or None
-    operand: tl.tensor,  # (2, N) that makes the result the next layer's INT8, or None
+    operand: tl.tensor,  # (2, N) gain and shift that quantise for the next layer, or None
     columns: tl.tensor,
     out: tl.tensor,
     GELU: tl.constexpr,
@@ -32,12 +32,12 @@ def finished(
 ) -> tl.tensor:
     """The layer's result, in the type that `out` points to."""
     IS_INT8: tl.constexpr = out.dtype.element_ty == tl.int8
-    # Where only additions follow the bias, the bias carries ROUNDER at no cost.
-    IN_BIAS: tl.constexpr = IS_INT8 and not GELU and operand is None and blank is None
+    # If only additions follow the bias, ROUNDER is folded into the bias, which saves an add.
+    FOLD_ROUNDER: tl.constexpr = IS_INT8 and not GELU and operand is None and blank is None
     values = sums.to(tl.float32)
     if scales is not None:
         values *= scales
-    if IN_BIAS:
+    if FOLD_ROUNDER:
         biases += ROUNDER
     values += biases
     if GELU:
@@ -45,14 +45,14 @@ def finished(
     if blank is not None:
         values = tl.where(blank, 0.0, values)
     if added is not None:
-        if added.dtype == tl.int8:  # by way of FP16, Triton moves half the bytes between threads
+        if added.dtype == tl.int8:  # going through FP16 halves the bytes moved between threads
             added = widened(added, SM)
         added = added.to(tl.float32)
         if residual_gain is None:
             values += added
         else:
             values = tl.fma(added, tl.load(residual_gain + columns)[None, :], values)
-    if IN_BIAS:
+    if FOLD_ROUNDER:
         return clamped_int8(values, 0 if RELU else -128, SM)
     else:
         if RELU:

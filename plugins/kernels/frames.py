@@ -1,4 +1,4 @@
-"""Resizing and tinting a BGR or BGRx frame of any size. `tokenrt.staging.tables` makes the tables.
+"""Resizes and tints a BGR or BGRx frame of any size, with tables from `cuda.frames.tables`.
 
 Frames are moved as 32-bit words, whose bytes are picked apart by inline PTX. So these kernels run
 only on a GPU, and not in the interpreter.
@@ -22,9 +22,9 @@ def pick_bytes(a: tl.tensor, b: tl.tensor, choice: tl.tensor) -> tl.tensor:
 def add_pixels(
     sums: tl.tuple, a: tl.tensor, b: tl.tensor, weights: tl.tensor, PICKS: tl.constexpr
 ) -> tl.tuple:
-    """Adds two pixels, by two INT16 weights, to the sums of blue, green and red.
+    """Multiplies two pixels by two INT16 weights, and adds them to the blue, green and red sums.
 
-    PICKS finds their blues and greens in the words `a` and `b`, and then their reds.
+    PICKS[0] selects the pixels' blue and green bytes from `a` and `b`, and PICKS[1] the red ones.
     """
     blues_and_greens = pick_bytes(a, b, tl.full(a.shape, PICKS[0], tl.int32))
     reds = pick_bytes(a, b, tl.full(a.shape, PICKS[1], tl.int32))
@@ -44,7 +44,7 @@ def filter_line(
     skip: tl.tensor,  # the bytes of that word before the pixel
     pairs: tl.tensor,  # pointers to the first two weights; each next pair is `outputs` further
     outputs: tl.tensor,
-    fours: tl.tensor,  # the taps, in fours
+    fours: tl.tensor,  # the number of groups of four taps
     CHANNELS: tl.constexpr,
 ) -> tl.tuple:
     zeros = tl.zeros(words.shape, tl.int32)
@@ -71,24 +71,24 @@ def resize(
     out: tl.tensor,  # BGR
     SM: tl.constexpr,
     HEADER: tl.constexpr,
-    BITS: tl.constexpr,  # of a weight's fraction
+    BITS: tl.constexpr,  # fractional bits in a weight
     PIXELS: tl.constexpr,
 ) -> None:
     """A separable filter, in fixed point. A program writes PIXELS pixels of one line.
 
-    The table has each line's first source line and (taps, lines) weights, and then each column's
-    first source column and (taps / 2, columns) pairs of weights.
+    After its header, the table holds: the first source line of each output line, (taps, lines)
+    weights, the first source column of each output column, and (taps / 2, columns) weight pairs.
     """
     lines, columns = tl.load(table), tl.load(table + 1)
     taps_down, fours = tl.load(table + 2), tl.load(table + 3)
     pitch, channels, out_pitch = tl.load(table + 4) // 4, tl.load(table + 5), tl.load(table + 6)
-    kept_bits = tl.load(table + 7)  # of each line's share of the total
+    kept_bits = tl.load(table + 7)  # a bit mask, applied to each line's weighted sum
     line, wanted = tl.program_id(1), tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)
     down = table + HEADER + line
     across = table + HEADER + (1 + taps_down) * lines + tl.minimum(wanted, columns - 1)
     first_byte = tl.load(across) * channels
     words, skip = source + tl.load(down) * pitch + (first_byte >> 2), first_byte & 3
-    # A line's sums drop DROPPED bits, so that the totals fit. They start at a half, to round.
+    # Each line's sums lose DROPPED bits so that the totals fit INT32. Totals start at 0.5 to round.
     DROPPED: tl.constexpr = 7
     blue = tl.full((PIXELS,), 1 << (2 * BITS - DROPPED - 1), tl.int32)
     green, red = blue, blue
@@ -126,7 +126,7 @@ def colour_at(
 
 @triton.jit
 def blended(under: tl.tensor, over: tl.tensor, opacity: tl.tensor) -> tl.tensor:
-    """Four bytes at once, as two words of 16-bit lanes. `opacity` is in 256ths."""
+    """Blends four bytes at once, as two words of 16-bit lanes. `opacity` is in 256ths."""
     LANES: tl.constexpr = 0x00FF00FF
     even = (under & LANES) * (256 - opacity) + ((over & LANES) * opacity + 0x00800080)
     odd = (under >> 8 & LANES) * (256 - opacity) + ((over >> 8 & LANES) * opacity + 0x00800080)
@@ -137,7 +137,7 @@ def blended(under: tl.tensor, over: tl.tensor, opacity: tl.tensor) -> tl.tensor:
 def tint(
     frame: tl.tensor,
     table: tl.tensor,
-    classes: tl.tensor,  # at the network's size, as `confidence` is
+    classes: tl.tensor,  # `classes` and `confidence` have the network's resolution
     confidence: tl.tensor,  # read only if the paint has a threshold
     paint: tl.tensor,
     out: tl.tensor,  # BGR
@@ -146,10 +146,10 @@ def tint(
     WORDS: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
-    """A program writes WORDS words of each line of a run, all of which have the same colours.
+    """A program writes WORDS words of each line in a run: up to LINES lines on one mask line.
 
-    The table has each run's first line, its number of lines and its place in the mask, and then
-    for each word the mask's columns under its two pixels.
+    After its header, the table holds each run's first line, line count and offset in the mask.
+    Then, for each word, it holds the mask columns of the word's two pixels.
     """
     runs, words, frame_words = tl.load(table), tl.load(table + 1), tl.load(table + 2)
     channels, class_bytes = tl.load(table + 3), tl.load(table + 4)
@@ -161,7 +161,7 @@ def tint(
     left, right = mask_line + (under_word & 0xFFFF), mask_line + (under_word >> 16)
     left = colour_at(classes, class_bytes, confidence, least, paint + HEADER, left)
     right = colour_at(classes, class_bytes, confidence, least, paint + HEADER, right)
-    # From two BGRx pixels a word takes BGRB, GRBG or RBGR. A colour's x says whether it is shown.
+    # An output word is BGRB, GRBG or RBGR of two BGRx pixels. A colour's x byte marks it as shown.
     phase = word % 3
     picks = tl.where(phase == 0, 0x4210, tl.where(phase == 1, 0x5421, 0x6542))
     shown = pick_bytes(left, right, picks | 0x3333)
@@ -170,7 +170,7 @@ def tint(
     sources = frame + first * frame_words + tl.where(is_bgr, word, word + word // 3)
     picks = tl.where(is_bgr, 0x3210, picks)
     levels = ()
-    for line in tl.static_range(LINES):  # loads first, so that all are under way at once
+    for line in tl.static_range(LINES):  # loads first, so that all are in flight at once
         a, b = tl.load(sources, line < count), tl.load(sources + 1, (line < count) & ~is_bgr)
         levels += (pick_bytes(a, b, picks),)
         sources += frame_words

@@ -18,7 +18,7 @@ def token_logits(
     STEP: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
-    """(POSITIONS, SLOTS) FP32. Chunks of channels keep shared memory small at any width."""
+    """Returns (POSITIONS, SLOTS) FP32. It reads STEP channels at a time, to bound shared memory."""
     step = tl.arange(0, STEP)
     tokens = tl.minimum(tl.arange(0, SLOTS), TOKENS - 1)
     logits = tl.zeros((rows.shape[0], SLOTS), tl.float32)

@@ -1,6 +1,6 @@
 """LayerNorm. A row is held as two tiles, FIRST and SECOND wide, since 192 is no power of two.
 
-The second ends where the row does, so at some widths it repeats the end of the first.
+The second tile ends at the end of the row, so at some widths the two tiles overlap.
 """
 
 import triton
@@ -13,7 +13,7 @@ from tokenrt.plugins.kernels.elementwise import as_operand, await_inputs, gain_a
 def unrepeated(
     x: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr
 ) -> tl.tensor:
-    """The second tile, with zeros where it repeats the first."""
+    """Zeroes the columns of the second tile that overlap the first tile."""
     if FIRST + SECOND > WIDTH:
         x = tl.where(columns >= FIRST, x, tl.zeros_like(x))
     return x
@@ -22,8 +22,8 @@ def unrepeated(
 @triton.jit
 def normalised(
     starts: tl.tensor,  # (ROWS, 1) pointers
-    affine: tl.tuple,  # the first tile's gain and shift, and the second's
-    like: tl.tensor,  # points to the type that is wanted
+    affine: tl.tuple,  # (gain, shift) of the first tile, then of the second
+    like: tl.tensor,  # a pointer whose element type is the result's type
     WIDTH: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
@@ -74,7 +74,7 @@ def pass_class_token(
     token: tl.tensor,
     token_norm: tl.tensor,  # (2, WIDTH), or None
     passed: tl.tensor,  # or None
-    position: tl.tensor,  # (WIDTH,); None if `kept` is
+    position: tl.tensor,  # (WIDTH,), or None if `kept` is None
     kept: tl.tensor,
     early: tl.tensor,
     SM: tl.constexpr,

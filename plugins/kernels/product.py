@@ -1,7 +1,7 @@
 """Convolutions and linear layers.
 
-A layer is INT8 when its weights are. They are (PADDED_N, K), and the sums are scaled if there is
-a `scale`. Rows are the outputs of all images, TOKENS to each.
+A layer is INT8 if its weights are. Weights are (PADDED_N, K), and `scale`, if given, multiplies
+the sums. The product's rows are the output pixels or tokens of all images, TOKENS for each image.
 """
 
 import triton
@@ -22,8 +22,8 @@ def own_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     """This program's first row and first column.
 
-    Neighbouring programs share rows, or columns if BY_COLUMNS. What they share comes from DRAM
-    once, however small the cache is.
+    Neighbouring programs share rows, or columns if BY_COLUMNS. The shared operand is then read
+    from DRAM once, however small the cache is.
     """
     program = tl.program_id(0)
     if BY_COLUMNS:
@@ -36,7 +36,7 @@ def own_tile(
 
 @triton.jit
 def add_all_products(sums: tl.tuple, operands: tl.tuple, weights: tl.tuple) -> tl.tuple:
-    """Each operand by each of the weights. `sums` has the first weights' products first."""
+    """Adds `operands[band] @ weights[part]` to `sums[part * len(operands) + band]`."""
     totals = ()
     for part in tl.static_range(len(weights)):
         for band in tl.static_range(len(operands)):
@@ -76,7 +76,7 @@ def convolve(
     weight: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
-    operand: tl.tensor,  # (2, N) that makes the result the next layer's INT8, or None
+    operand: tl.tensor,  # (2, N) gain and shift that quantise for the next layer, or None
     residual: tl.tensor,  # or None
     residual_gain: tl.tensor,  # (N,), or None
     out: tl.tensor,
@@ -92,25 +92,25 @@ def convolve(
     SOURCE_IMAGE: tl.constexpr,
     RESIDUAL_IMAGE: tl.constexpr,  # 0 for a constant
     OUT_IMAGE: tl.constexpr,
-    LEAD: tl.constexpr,  # rows before each image's first window, which get the residual alone
-    WINDOWS: tl.constexpr,  # in a line of the output
-    HEIGHT: tl.constexpr,  # the source's, as are the next two
+    LEAD: tl.constexpr,  # rows before each image's first window; they get only the residual
+    WINDOWS: tl.constexpr,  # windows in one line of the output
+    HEIGHT: tl.constexpr,  # HEIGHT, WIDTH and CHANNELS are the source's
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     STRIDE: tl.constexpr,
     PAD: tl.constexpr,
-    DEPTH: tl.constexpr,  # a window is read in runs of this many elements,
-    RUNS: tl.constexpr,  # with this many to a line: one for each pixel, or one in all if PAD is 0
+    DEPTH: tl.constexpr,  # elements in each contiguous run of a window
+    RUNS: tl.constexpr,  # runs in a line of a window: one for each pixel, or 1 if PAD is 0
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ROW_PARTS: tl.constexpr,  # powers of two whose sum is ROWS,
-    COLUMN_PARTS: tl.constexpr,  # and COLUMNS
+    ROW_PARTS: tl.constexpr,  # powers of two whose sum is ROWS
+    COLUMN_PARTS: tl.constexpr,  # powers of two whose sum is COLUMNS
     STEP: tl.constexpr,
     BY_COLUMNS: tl.constexpr,
 ) -> None:
     """A convolution as one product. A linear layer is the 1x1 case, on one line of pixels.
 
-    Triton's tensors have powers of two for sides, so a tile of any other size is held in parts.
+    The sides of a Triton tensor are powers of two, so a tile of any other size is held in parts.
     """
     first_row, first_column = own_tile(batch * TOKENS, PADDED_N, ROWS, COLUMNS, BY_COLUMNS)
     wanted, columns = in_parts(first_row, ROW_PARTS), in_parts(first_column, COLUMN_PARTS)
@@ -136,8 +136,8 @@ def convolve(
             scales += (tl.load(scale + columns[part])[None, :],)
         for band in tl.static_range(len(ROW_PARTS)):
             sums += (zero_sums(weight, ROW_PARTS[band], COLUMN_PARTS[part]),)
-    # The shift gives 0, which the compiler cannot know. It would unroll nine taps, or the few steps
-    # of a large tile, and then spill.
+    # `batch >> 30` is 0, but hides the trip count from the compiler. Otherwise it would unroll nine
+    # taps, or the few steps of a large tile, and spill registers.
     WOULD_SPILL: tl.constexpr = (PAD > 0 and K // STEP == 9) or ROWS * COLUMNS > 128 * 128
     end = K + (batch >> 30) if WOULD_SPILL else K
     await_inputs(early, SM)
@@ -176,7 +176,7 @@ def convolve(
 @triton.jit
 def project_once(
     source: tl.tensor,
-    norm: tl.tensor,  # (2, K) for a LayerNorm of `source`; None if it is the operand already
+    norm: tl.tensor,  # (2, K) for a LayerNorm of `source`; None if `source` needs none
     weight: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
@@ -202,7 +202,7 @@ def project_once(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A linear layer with no loop, for an idle GPU: its weights load while the last launch runs."""
+    """A loop-free linear layer for an idle GPU. Its weights load during the previous launch."""
     first, left_column = own_tile(batch * TOKENS, PADDED_N, ROWS, COLUMNS, False)
     wanted, columns = first + tl.arange(0, ROWS), left_column + tl.arange(0, COLUMNS)
     rows = tl.minimum(wanted, batch * TOKENS - 1)
@@ -255,10 +255,10 @@ def project_rows(
     SECOND: tl.constexpr,
     EPSILON: tl.constexpr,
     ROWS: tl.constexpr,
-    SPAN: tl.constexpr,  # a program's columns, which it takes COLUMNS at a time
+    SPAN: tl.constexpr,  # columns for each program, computed COLUMNS at a time
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A LayerNorm and a linear layer. The normalised rows stay in registers as the weights pass."""
+    """A LayerNorm and a linear layer. The normalised rows stay in registers throughout the loop."""
     first, left_column = own_tile(batch * TOKENS, PADDED_N, ROWS, SPAN, False)
     wanted = first + tl.arange(0, ROWS)
     k0, k1 = tl.arange(0, FIRST), K - SECOND + tl.arange(0, SECOND)

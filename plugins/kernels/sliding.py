@@ -9,7 +9,7 @@ from tokenrt.plugins.kernels.epilogue import finished, zero_sums
 
 @triton.jit
 def add_line(sums: tl.tensor, pixels: tl.tuple, taps: tl.tuple, LINE: tl.constexpr) -> tl.tensor:
-    """Adds one line of the window: the left, centre and right pixels, each by its own tap."""
+    """Adds one line of the window: the left, centre and right pixels, each times its tap."""
     for across in tl.static_range(3):
         sums = tl.dot(pixels[across], taps[3 * LINE + across], sums, out_dtype=sums.dtype)
     return sums
@@ -21,7 +21,7 @@ def slide(
     weight: tl.tensor,  # (N, 3, 3, CHANNELS)
     scale: tl.tensor,
     bias: tl.tensor,
-    residual: tl.tensor,  # (batch, HEIGHT, WIDTH, N), as `out` is; or None
+    residual: tl.tensor,  # (batch, HEIGHT, WIDTH, N) like `out`, or None
     residual_gain: tl.tensor,
     out: tl.tensor,
     early: tl.tensor,
@@ -35,10 +35,10 @@ def slide(
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program takes a strip ACROSS pixels wide and LINES lines long.
+    """A program computes a strip ACROSS pixels wide and LINES lines long.
 
-    Each line of the source serves the three lines of the output that it is part of, so a pixel is
-    loaded three times where `convolve` loads it nine times.
+    Each source line is loaded once for the three output lines that use it. So a pixel is loaded
+    three times, where `convolve` loads it nine times.
     """
     STRIPS: tl.constexpr = (WIDTH + ACROSS - 1) // ACROSS
     columns, channels = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, CHANNELS)
@@ -57,7 +57,7 @@ def slide(
     above, here = zeros, zeros  # the sums so far of the output's lines y - 1 and y
     await_inputs(early, SM)
     for y in range(top - 1, tl.minimum(top + LINES, HEIGHT) + 1):
-        line, ys = source + y * (WIDTH * CHANNELS), y + 0 * x  # the interpreter needs a shape
+        line, ys = source + y * (WIDTH * CHANNELS), y + 0 * x  # the interpreter needs a tensor
         is_line = (ys >= 0) & (ys < HEIGHT)
         pixels = (
             tl.load(line - CHANNELS, is_line & (x > 0) & (x < WIDTH), 0),

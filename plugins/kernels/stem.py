@@ -1,4 +1,4 @@
-"""What a stem needs beside its convolution."""
+"""The stem's kernels: rearranging pixels, max pooling, and a convolution fused with the pooling."""
 
 import triton
 import triton.language as tl
@@ -9,14 +9,14 @@ from tokenrt.plugins.kernels.epilogue import finished, zero_sums
 
 @triton.jit
 def side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """The four along two new last axes, each of length 2."""
+    """Stacks four tensors as [[a, b], [c, d]] along two new last axes."""
     return tl.join(tl.join(a, c), tl.join(b, d))
 
 
 @triton.jit
 def lay_out_pixels(
     images: tl.tensor,  # (batch, HEIGHT, WIDTH, 3) uint8
-    operand: tl.tensor,  # (2, 4): from a byte to the stem's operand
+    operand: tl.tensor,  # (2, 4): the gain and shift from a byte to the stem's operand
     out: tl.tensor,  # (batch, HEIGHT / 2 + 3, WIDTH / 2 + 3, 16)
     batch: tl.tensor,
     early: tl.tensor,
@@ -25,9 +25,9 @@ def lay_out_pixels(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The image, padded by 3, with each 2x2 block of pixels as 16 channels; a pixel's fourth is 0.
+    """Pads the image by 3, and stores each 2x2 block as 16 channels: 3 colours and a 0 per pixel.
 
-    On that, 7x7 with stride 2 is 4x4 with stride 1, whose windows tensor cores can read.
+    The 7x7 convolution with stride 2 then becomes 4x4 with stride 1, which suits tensor cores.
     """
     DOWN: tl.constexpr = HEIGHT // 2 + 3
     ACROSS: tl.constexpr = WIDTH // 2 + 3
@@ -66,7 +66,7 @@ def max_pool(
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """3x3 with stride 2, on even sides. A clamped index stands for the padding."""
+    """3x3 max pooling with stride 2, on even sides. Indices are clamped in place of padding."""
     count = batch * (HEIGHT // 2) * (WIDTH // 2)
     wanted = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     rows, channels = tl.minimum(wanted, count - 1), tl.arange(0, CHANNELS)[None, :]
@@ -102,7 +102,7 @@ def convolve_and_pool(
     out: tl.tensor,  # (batch, HEIGHT / 2, WIDTH / 2, N)
     early: tl.tensor,
     SM: tl.constexpr,
-    HEIGHT: tl.constexpr,  # the convolution's, as WIDTH is
+    HEIGHT: tl.constexpr,  # HEIGHT and WIDTH are those of the convolution's output
     WIDTH: tl.constexpr,
     N: tl.constexpr,
     RELU: tl.constexpr,
@@ -110,10 +110,11 @@ def convolve_and_pool(
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The stem's convolution and `max_pool`, without the map between them.
+    """The stem's convolution and `max_pool`, without storing the map between them.
 
-    The raw sums are pooled, so only a quarter of them are scaled and rounded. A program takes
-    LINES pooled lines of a strip, whose first pixel only serves as its neighbour's left edge.
+    It pools the raw sums, so only a quarter of them are scaled and rounded. A program computes
+    LINES pooled lines of a strip. The strip's first pixel is not stored: it only supplies the left
+    edge of the second pixel's window.
     """
     STRIPS: tl.constexpr = (WIDTH // 2 + ACROSS - 2) // (ACROSS - 1)
     LINE: tl.constexpr = (WIDTH + 3) * 16
@@ -126,7 +127,7 @@ def convolve_and_pool(
         taps += (tl.load(weight + columns[None, :] * 256 + down * 64 + run[:, None]),)
     scales = None if scale is None else tl.load(scale + columns)[None, :]
     biases = tl.load(bias + columns)[None, :]
-    # Pooled pixel x covers the map's 2x - 1, 2x and 2x + 1. A clamped index stands for the padding.
+    # Pooled pixel x covers the map's 2x - 1, 2x and 2x + 1. Clamping takes the place of padding.
     source += image * (HEIGHT + 3) * LINE + run[None, :]
     evens = source + tl.minimum(tl.maximum(2 * x, 0), WIDTH - 1) * 16
     odds = source + tl.minimum(tl.maximum(2 * x + 1, 0), WIDTH - 1) * 16

@@ -20,7 +20,7 @@ from tokenrt.utils.files import digest
 from tokenrt.utils.parallel import cores, in_parallel
 from tokenrt.utils.subprocesses import ChildError, in_child
 
-Batch = tuple[Kernel, int, list[int]]  # the SM that Triton runs for, and those that this serves
+Batch = tuple[Kernel, int, list[int]]  # (kernel, the SM that Triton targets, the SMs to assemble)
 
 TRITON_TYPES = {
     "*float32": "*fp32",
@@ -34,25 +34,25 @@ TENSOR_MEMORY_COLUMNS = 512
 MOST_REGISTERS = 255
 MOST_JOBS = 48  # in one process
 # These have the same instructions, so Triton runs once, for the Orin, and ptxas for each.
-ORINS_FAMILY = (80, 86, ORIN, 89)
+ORIN_FAMILY = (80, 86, ORIN, 89)
 ENVIRONMENT = {
     "TRITON_INTERPRET": "0",
     "TRITON_DEFAULT_FP_FUSION": "1",
-    "TRITON_DISABLE_LINE_INFO": "1",  # it would put this machine's paths in cubins
+    "TRITON_DISABLE_LINE_INFO": "1",  # line info would put local paths in the cubins
 }
 
 
 def compile_kernels(
     jobs: Collection[tuple[Kernel, int]], assembled_for: int | None = None
 ) -> Iterator[tuple[Cubin, bytes]]:
-    """Each kernel for its SM, on all cores. Triton's own cache makes a repeat quick.
+    """Compiles each kernel for its SM, on all cores. Triton's cache makes a repeat quick.
 
-    One that needs more memory than its SM has is left out. With `assembled_for`, each keeps its
-    own SM's instructions but runs on that later GPU.
+    A kernel that needs more memory than its SM has is left out. With `assembled_for`, each kernel
+    keeps its own SM's instructions, but is assembled for that later GPU.
     """
     batches: dict[tuple[str, int], Batch] = {}
     for kernel, sm in jobs:
-        source_sm = kernel.compiled_as or (ORIN if sm in ORINS_FAMILY else sm)
+        source_sm = kernel.compiled_as or (ORIN if sm in ORIN_FAMILY else sm)
         batches.setdefault((kernel.name, source_sm), (kernel, source_sm, []))[2].append(sm)
     # Each process takes two seconds to start, so there are few, with equal shares.
     listed = list(batches.values())
@@ -74,11 +74,10 @@ def inspect_cubin(image: bytes, option: str) -> str:
 
 
 def instructions(image: bytes) -> Counter[str]:
-    """How many of each the cubin holds, padding aside."""
+    """Counts the cubin's instructions by opcode, except NOPs."""
     pattern = r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w\s+)?([A-Z0-9_]+)"
-    return Counter(
-        name for name in re.findall(pattern, inspect_cubin(image, "-sass")) if name != "NOP"
-    )
+    opcodes = re.findall(pattern, inspect_cubin(image, "-sass"))
+    return Counter(name for name in opcodes if name != "NOP")
 
 
 def can_compile(sm: int) -> bool:
@@ -87,7 +86,7 @@ def can_compile(sm: int) -> bool:
 
 @cache
 def _ptxas(sm: int) -> Path | None:
-    """The oldest that knows this SM, since a cubin needs a driver as new as its ptxas."""
+    """The oldest ptxas that supports this SM, since a cubin needs a driver as new as its ptxas."""
     for tool in map(_tool, ("ptxas", "ptxas-blackwell")):
         if f"'sm_{sm}'" in subprocess.run([tool, "--help"], capture_output=True, text=True).stdout:
             return tool
@@ -99,25 +98,24 @@ def _tool(name: str) -> Path:
 
 
 def assemble(ptx: str, sm: int) -> bytes:
-    """PTX that may have been made for another SM, as a cubin for this one.
+    """Assembles PTX for `sm`, even if it was generated for another SM.
 
-    Both are kept in Triton's cache, side by side, as its own results are.
+    The PTX and the cubin are stored together in Triton's cache, like Triton's own results.
     """
     from triton.backends.compiler import GPUTarget
     from triton.compiler.compiler import make_backend
     from triton.runtime.cache import get_cache_manager
 
     ptx = re.sub(r"\.target sm_\d+(a?)", rf".target sm_{sm}\1", ptx, count=1)
-    if sm == THOR:  # which PTX knows from version 9.0
+    if sm == THOR:  # PTX supports Thor from version 9.0
         ptx = re.sub(r"\.version 8\.\d", ".version 9.0", ptx, count=1)
     cache = get_cache_manager(digest(ptx, version("triton")))
     if cached := cache.get_file("assembled.cubin"):
         return Path(cached).read_bytes()
     os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = str(_ptxas(sm))
     backend = make_backend(GPUTarget("cuda", sm, 32))
-    image = bytes(
-        backend.make_cubin(ptx, {}, backend.parse_options({"enable_fp_fusion": True}), sm)
-    )
+    options = backend.parse_options({"enable_fp_fusion": True})
+    image = bytes(backend.make_cubin(ptx, {}, options, sm))
     cache.put(ptx, "assembled.ptx", binary=False)
     cache.put(image, "assembled.cubin")
     return image
@@ -131,7 +129,7 @@ def _compile_all(
     # In Triton 3.9 this pass carries operands round a loop one byte to a register, which on SM 80
     # to 89 costs an INT8 product five shuffles for each of its tensor-core instructions.
     passes.ttgpuir.add_prefetch = _no_pass
-    # This one saves registers by reading a loop's constant operands from shared memory each time.
+    # The reorder pass saves registers by reloading loop-invariant operands from shared memory.
     reorder, results = passes.ttgpuir.add_reorder_instructions, []
     for kernel, source_sm, sms in batches:
         passes.ttgpuir.add_reorder_instructions = _no_pass if kernel.holds_operands else reorder
@@ -144,26 +142,25 @@ def _no_pass(*_: object) -> None:
 
 
 def _compile(kernel: Kernel, source_sm: int, sm: int, runs_on: int) -> tuple[Cubin, bytes] | None:
-    # ptxas may spill to keep occupancy up; told that it has every register, it does not.
-    for allowance in ({}, {"maxnreg": MOST_REGISTERS}):
-        compiled = _run_triton(kernel, source_sm, allowance)
+    # ptxas may spill to keep occupancy up. If it does, compile again allowing every register.
+    for register_limit in ({}, {"maxnreg": MOST_REGISTERS}):
+        compiled = _run_triton(kernel, source_sm, register_limit)
         is_own = runs_on == source_sm
         image = compiled.asm["cubin"] if is_own else assemble(compiled.asm["ptx"], runs_on)
         usage = inspect_cubin(image, "-res-usage")
         if "STACK:0 " in usage:
             break
-    facts = compiled.metadata
-    too_large = (
-        facts.shared > ARCHITECTURES[sm].shared_bytes
-        or (facts.tmem_size or 0) > TENSOR_MEMORY_COLUMNS
-    )
-    if too_large or facts.global_scratch_size:
+    metadata = compiled.metadata
+    fits_shared = metadata.shared <= ARCHITECTURES[sm].shared_bytes
+    fits_tensor_memory = (metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS
+    if not (fits_shared and fits_tensor_memory) or metadata.global_scratch_size:
         return None
     registers = int(re.findall(r"REG:(\d+)", usage)[0])
-    return Cubin(kernel.name, sm, facts.name, 32 * facts.num_warps, facts.shared, registers), image
+    threads = 32 * metadata.num_warps
+    return Cubin(kernel.name, sm, metadata.name, threads, metadata.shared, registers), image
 
 
-def _run_triton(kernel: Kernel, sm: int, allowance: dict[str, int]) -> Any:
+def _run_triton(kernel: Kernel, sm: int, register_limit: dict[str, int]) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -181,4 +178,4 @@ def _run_triton(kernel: Kernel, sm: int, allowance: dict[str, int]) -> Any:
         {(names.index(name),): [["tt.divisibility", 16]] for name in types if "*" in types[name]},
     )
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
-    return triton.compile(source, GPUTarget("cuda", sm, 32), options | allowance)
+    return triton.compile(source, GPUTarget("cuda", sm, 32), options | register_limit)

@@ -1,4 +1,4 @@
-"""The frame kernels that a bundle with kernels holds."""
+"""The kernels that resize and tint frames, as they are compiled into a bundle."""
 
 from tokenrt.cuda.frames import tables
 from tokenrt.plugins.planning import Kernel
@@ -30,5 +30,5 @@ _TINT = Kernel(
 
 
 def frame_kernels(gives_masks: bool) -> dict[str, Kernel]:
-    """By their job."""
+    """The kernels by name. Only a model that outputs masks needs `tint`."""
     return {"resize": _RESIZE, "tint": _TINT} if gives_masks else {"resize": _RESIZE}

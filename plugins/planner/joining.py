@@ -1,4 +1,4 @@
-"""Which of a graph's ops are joined: all of them for `cuda`, and some as TensorRT's plugins."""
+"""Groups a graph's ops into launch plans: one whole plan for `cuda`, and plugins for TensorRT."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from tokenrt.plugins.standard.graph import MatchedOp, StoredTensor, TypedGraph
 from tokenrt.plugins.standard.logits import logits
 from tokenrt.plugins.standard.stem import with_pooled_stem
 
-# These only move or retype values, so they are no layers.
+# These only move or retype values, so they do not count as layers.
 PLUMBING = {"Cast", "QuantizeLinear", "Reshape", "Transpose", "Slice", "Shape"}
 BACKBONE = {
     "ImageToTokens",
@@ -31,14 +31,14 @@ BACKBONE = {
 def plan_graph(
     model: onnx.ModelProto, batch: int | None, sms: Collection[int]
 ) -> tuple[Compiled, Plans]:
-    """The graph's plugin nodes, and its whole plan if all of it has kernels. No cubins yet."""
+    """Plans the plugins, and the whole graph if every node has a kernel. Compiles nothing."""
     plans, graph = Plans(sms, batch), TypedGraph(model)
     ops, uncovered = recognise(graph)
     if not uncovered:  # so `ops` has every reader of the stem
         ops = with_pooled_stem(ops, [graph.read(each).stored for each in graph.outputs])
-    whole = None if uncovered else _to_the_end(plans, graph, ops, for_tensorrt=False)
+    whole = None if uncovered else _plan_to_outputs(plans, graph, ops, for_tensorrt=False)
     # TensorRT keeps the backbone. (A plugin's input cannot be uint8, so it must keep the stem.)
-    later = None if uncovered else _to_the_end(plans, graph, _after_the_backbone(ops), True)
+    later = None if uncovered else _plan_to_outputs(plans, graph, _after_the_backbone(ops), True)
     joins = [later] if later else _runs_of_fused_ops(plans, graph, ops)
     return Compiled(list(plans.plans.values()), joins, whole), plans
 
@@ -61,25 +61,25 @@ def _after_the_backbone(ops: Sequence[MatchedOp]) -> list[MatchedOp]:
     return later
 
 
-def _to_the_end(
+def _plan_to_outputs(
     plans: Plans, graph: TypedGraph, ops: list[MatchedOp], for_tensorrt: bool
 ) -> Join | None:
-    """A plan of these ops that gives the graph's outputs."""
+    """Joins the ops into one plan that writes the graph's outputs."""
     stored, outputs = graph.read("logits").stored, {"logits": port_of(graph.model, "logits")}
     if not any(stored in op.outputs for op in ops):
         return None
     if "mask" in graph.outputs:
         ops = [_renamed(op, "logits", "logits:map") for op in (*ops, logits(graph))]
-        given = replace(ops[-1].node, attributes={"optional": not for_tensorrt})
-        ops[-1] = replace(ops[-1], node=given, outputs=["logits"])
+        logits_node = replace(ops[-1].node, attributes={"optional": not for_tensorrt})
+        ops[-1] = replace(ops[-1], node=logits_node, outputs=["logits"])
         outputs["mask"] = mask = port_of(graph.model, "mask")
-        if not for_tensorrt:  # 10.3 cannot give uint8, and nothing asks it for the confidence
+        if not for_tensorrt:  # TensorRT 10.3 rejects uint8 here, and is never asked for confidence
             outputs |= {"mask": replace(mask, dtype="uint8"), CONFIDENCE: Port(mask.shape)}
             ops = [
                 replace(op, outputs=["mask", CONFIDENCE]) if "mask" in op.outputs else op
                 for op in ops
             ]
-    else:  # its last launch writes FP32
+    else:  # a classifier's last launch writes the FP32 logits itself
         ops = [_renamed(op, stored, "logits") for op in ops]
     if not for_tensorrt:
         return plans.join(ops, {"images": graph.port("images")}, outputs)
@@ -87,21 +87,19 @@ def _to_the_end(
 
 
 def _runs_of_fused_ops(plans: Plans, graph: TypedGraph, ops: Sequence[MatchedOp]) -> list[Join]:
-    """Among nodes that TensorRT runs, the fused ops are taken as they stand, and the class map."""
+    """Makes a plugin of each run of fused ops, and of the class map. TensorRT runs the rest."""
     nodes = {node.name: node for node in graph.model.graph.node}
-    takeable = {name for name, node in graph.fused.items() if node.inputs[0].dtype == "float16"}
+    joinable = {name for name, node in graph.fused.items() if node.inputs[0].dtype == "float16"}
     joins = []
-    for run in neighbours(nodes.values(), takeable):
-        wired = []
+    for run in neighbours(nodes.values(), joinable):
+        run_ops = []
         for name in run:
-            reads = [
-                StoredTensor(each, each)
-                for each in nodes[name].input[: len(graph.fused[name].inputs)]
-            ]
-            wired.append(MatchedOp(name, graph.fused[name], reads, nodes[name].output, [name]))
+            fused, node = graph.fused[name], nodes[name]
+            reads = [StoredTensor(each, each) for each in node.input[: len(fused.inputs)]]
+            run_ops.append(MatchedOp(name, fused, reads, node.output, [name]))
         wanted = {each for node in nodes.values() if node.name not in run for each in node.input}
-        outputs = {op.outputs[0]: op.node.output for op in wired if op.outputs[0] in wanted}
-        joins.append(_as_plugin(plans, graph, wired, outputs))
+        outputs = {op.outputs[0]: op.node.output for op in run_ops if op.outputs[0] in wanted}
+        joins.append(_as_plugin(plans, graph, run_ops, outputs))
     for op in ops:
         if op.node.kind == "ClassMap":
             joins.append(_as_plugin(plans, graph, [op], {"mask": op.node.output}))
@@ -111,8 +109,9 @@ def _runs_of_fused_ops(plans: Plans, graph: TypedGraph, ops: Sequence[MatchedOp]
 def _as_plugin(
     plans: Plans, graph: TypedGraph, ops: Sequence[MatchedOp], outputs: dict[str, Port]
 ) -> Join | None:
-    """What comes from TensorRT must come in FP16, as the tensor that the op's own node reads."""
-    made, inputs, rewired = {name for op in ops for name in (*op.outputs, *op.parts)}, {}, []
+    """A plugin reads its inputs after any Cast or DequantizeLinear. None unless they are FP16."""
+    made = {name for op in ops for name in (*op.outputs, *op.parts)}
+    inputs, rewired = {}, []
     for op in ops:
         reads, ports = list(op.inputs), list(op.node.inputs)
         for at, read in enumerate(reads):
@@ -130,13 +129,13 @@ def _renamed(op: MatchedOp, old: str, new: str) -> MatchedOp:
     return replace(op, inputs=reads, outputs=[new if each == old else each for each in op.outputs])
 
 
-def neighbours(nodes: Iterable[onnx.NodeProto], takeable: Collection[str]) -> list[list[str]]:
-    """Runs of takeable nodes that read each other, with no way out of a run and back into it."""
+def neighbours(nodes: Iterable[onnx.NodeProto], joinable: Collection[str]) -> list[list[str]]:
+    """Groups connected joinable nodes into runs, so that no path leaves a run and re-enters it."""
     runs: list[list[str]] = []
-    inside: set[str] = set()  # the last run's tensors,
-    beyond: set[str] = set()  # and those that other nodes make from them
+    inside: set[str] = set()  # the outputs of the current run's nodes
+    beyond: set[str] = set()  # tensors that nodes outside the run compute from `inside`
     for node in nodes:
-        if node.name in takeable:
+        if node.name in joinable:
             if inside.isdisjoint(node.input) or beyond.intersection(node.input):
                 runs.append([])
                 inside, beyond = set(), set()

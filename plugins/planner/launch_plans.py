@@ -21,7 +21,8 @@ MOST_ELEMENTS = 2**31 - 2**20  # kernels count in 32 bits, and their last tile m
 class Plans:
     """Launch plans for these SMs, with the kernels and constants that they share.
 
-    Each step keeps the tactics that suit `batch` on one of the SMs; with no batch, all of them.
+    Each step keeps the tactics that suit `batch` on one of the SMs. If `batch` is None, it keeps
+    the tactics for every load.
     """
 
     sms: Collection[int]
@@ -30,7 +31,7 @@ class Plans:
     plans: dict[int, LaunchPlan] = field(default_factory=dict)
     kernels: dict[str, Kernel] = field(default_factory=dict)
     wanted: dict[tuple[str, int], None] = field(default_factory=dict)  # (kernel, SM), in order
-    layers: dict[int, list[str]] = field(default_factory=dict)  # by plan, the op of each step
+    layers: dict[int, list[str]] = field(default_factory=dict)  # each step's op name, by plan id
 
     @property
     def jobs(self) -> list[tuple[Kernel, int]]:
@@ -39,7 +40,7 @@ class Plans:
     def join(
         self, ops: Sequence[MatchedOp], inputs: Mapping[str, Port], outputs: Mapping[str, Port]
     ) -> Join | None:
-        """None if a tensor is too large for the kernels."""
+        """Joins the ops into one plan. Returns None if a tensor is too large for the kernels."""
         planner = Planner(self.pool, batch=self.batch or 1)
         views = {
             name: View.whole(space, port, at)  # type: ignore[arg-type]
@@ -54,9 +55,8 @@ class Plans:
             first = len(planner.steps)
             plan(planner, op.node, [views[each.stored] for each in op.inputs], *made)
             layers += [op.name] * (len(planner.steps) - first)
-            views |= {
-                name: made[0].lines(*at[:2]).columns(*at[2:]) for name, at in op.parts.items()
-            }
+            for name, (row, rows, column, columns) in op.parts.items():
+                views[name] = made[0].lines(row, rows).columns(column, columns)
         kind = "+".join(dict.fromkeys(op.node.kind for op in ops))
         join = self.finish(planner, kind, tuple(inputs.values()), tuple(outputs.values()))
         if join is None:
@@ -75,7 +75,7 @@ class Plans:
         start = min((each.place for each in constants), default=0)
         end = max((each.place + aligned(each.nbytes) for each in constants), default=0)
         steps = list(map(self._suited, planner.steps))
-        # Over all tactics, so that the layout is the same for every choice of SMs.
+        # Buffers are placed using all tactics, so that the layout is the same for any set of SMs.
         places, workspace = place_buffers(planner.steps)
 
         def argument(view: View) -> Argument:
@@ -88,22 +88,16 @@ class Plans:
             arguments = tuple(map(argument, call.arguments))
             return Launch(call.kernel.name, call.grid, arguments, call.rows)
 
-        plan = LaunchPlan(
-            0,
-            kind,
-            inputs,
-            outputs,
-            workspace,
-            tuple(
-                tuple(dict.fromkeys(tuple(map(launch, each.calls)) for each in step.tactics))
-                for step in steps
-            ),
-            tuple(
-                Condition(at, step.only_if[0].buffer.place, step.only_if[1])
-                for at, step in enumerate(steps)
-                if step.only_if
-            ),
+        launches = tuple(
+            tuple(dict.fromkeys(tuple(map(launch, each.calls)) for each in step.tactics))
+            for step in steps
         )
+        conditions = tuple(
+            Condition(at, step.only_if[0].buffer.place, step.only_if[1])
+            for at, step in enumerate(steps)
+            if step.only_if
+        )
+        plan = LaunchPlan(0, kind, inputs, outputs, workspace, launches, conditions)
         key = int(digest(msgspec.json.encode(plan))[:8], 16) >> 1  # a plugin's field is INT32
         self.plans[key] = replace(plan, id=key)
         return Join((), key, constants=(start, end))

@@ -1,4 +1,4 @@
-"""A shipped graph as a list of ops, in order, and the nodes that no op covers."""
+"""Turns a quantised graph into an ordered list of ops, and finds the nodes that no op covers."""
 
 from graphlib import TopologicalSorter
 from itertools import product
@@ -34,30 +34,29 @@ def _standard_ops(graph: TypedGraph, nodes: list[NodeProto]) -> list[MatchedOp]:
 
 
 def _fused_ops(graph: TypedGraph, nodes: list[NodeProto]) -> list[MatchedOp]:
-    """Those that no standard op has taken in. They read FP16, so INT8 inputs are converted."""
+    """The fused ops that no standard op covers. They read FP16, so INT8 inputs are converted."""
     found, conversions = [], {}
     for node in nodes:
         if node.name in graph.fused and node.name not in graph.covered:
             graph.covered.add(node.name)
-            reads = [graph.read(each) for each in node.input[: len(graph.fused[node.name].inputs)]]
+            fused = graph.fused[node.name]
+            reads = [graph.read(each) for each in node.input[: len(fused.inputs)]]
             for at, read in enumerate(reads):
                 if read.scale is not None:
                     conversions[read.name] = dequantise(graph, read.name)
                     reads[at] = StoredTensor(read.name, read.name)
-            found.append(
-                MatchedOp(node.name, graph.fused[node.name], reads, node.output, [node.name])
-            )
+            found.append(MatchedOp(node.name, fused, reads, node.output, [node.name]))
     return [*found, *conversions.values()]
 
 
 def _in_order(ops: list[MatchedOp], nodes: list[NodeProto]) -> list[MatchedOp]:
-    """As near to the graph's own order as their inputs allow, which keeps buffers' lives short."""
-    makers = {name: at for at, op in enumerate(ops) for name in (*op.outputs, *op.parts)}
+    """Sorts the ops topologically, close to the graph's order, to keep buffer lifetimes short."""
+    producers = {name: at for at, op in enumerate(ops) for name in (*op.outputs, *op.parts)}
     places = {node.name: at for at, node in enumerate(nodes)}
     last_places = [max((places[name] for name in op.covers), default=0) for op in ops]
     sorter: TopologicalSorter[int] = TopologicalSorter()
     for at, op in enumerate(ops):
-        sorter.add(at, *(makers[read.stored] for read in op.inputs if read.stored in makers))
+        sorter.add(at, *(producers[read.stored] for read in op.inputs if read.stored in producers))
     sorter.prepare()
     ready, ordered = list[int](), []
     while sorter.is_active():

@@ -8,9 +8,7 @@ from onnx import NodeProto
 
 from tokenrt.bundle.fused import FusedNode, attributes
 from tokenrt.bundle.launch_plan import Port
-from tokenrt.plugins.kernels.elementwise import (
-    await_inputs,
-)
+from tokenrt.plugins.kernels.elementwise import await_inputs
 from tokenrt.plugins.planning import (
     ANY,
     FULL,
@@ -28,7 +26,7 @@ from tokenrt.plugins.standard.graph import MatchedOp, TypedGraph, has_only
 KIND = "ClassMap"
 GOES_FIRST = True
 
-CLASS_MAP_SHAPES = ((512, (0, 200)), (2048, (FULL[0], ANY[1])))  # pixels, and what they suit
+CLASS_MAP_SHAPES = ((512, (0, 200)), (2048, (FULL[0], ANY[1])))  # (pixels per program, loads)
 
 
 def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
@@ -43,8 +41,8 @@ def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
         walk.covers.append(resize.name)
     if graph.read(source).scale is not None:
         return None
-    made = graph.wire(KIND, walk, [source], {})
-    return replace(made, node=replace(made.node, more_outputs=(Port(made.node.output.shape),)))
+    op = graph.wire(KIND, walk, [source], {})
+    return replace(op, node=replace(op.node, more_outputs=(Port(op.node.output.shape),)))
 
 
 def plan(
@@ -61,7 +59,7 @@ def plan(
         tactics = []
         for pixels, loads in CLASS_MAP_SHAPES:
             rows = max(1, min(pixels // spots, pixels // 4))
-            mapping = call(
+            launch = call(
                 "standard.class_map:class_map",
                 (tiles(cells, rows), 1),
                 {"logits": inputs[0], "mask": mask, "confidence": wanted},
@@ -74,7 +72,7 @@ def plan(
                 UNROLL=classes if classes <= 24 and zoom > 2 and not wanted else 1,
                 ROWS=rows,
             )
-            tactics.append(Tactic([mapping], loads))
+            tactics.append(Tactic([launch], loads))
         only_if = (confidence, bool(wanted)) if confidence else None
         planner.steps.append(Step(cells, tactics, only_if))
 
@@ -82,7 +80,7 @@ def plan(
 @triton.jit
 def class_map(
     logits: tl.tensor,  # (batch, HEIGHT, WIDTH, CHANNELS), of which the first CLASSES count
-    mask: tl.tensor,  # (batch, ZOOM * HEIGHT, ZOOM * WIDTH), as `confidence` is
+    mask: tl.tensor,  # (batch, ZOOM * HEIGHT, ZOOM * WIDTH), like `confidence`
     confidence: tl.tensor,  # the chosen class's probability, or None
     early: tl.tensor,
     SM: tl.constexpr,
@@ -95,7 +93,7 @@ def class_map(
     UNROLL: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The enlarged logits' argmax. A row is the ZOOM x ZOOM cell between four pixels."""
+    """Argmax of the upsampled logits. A row is the ZOOM x ZOOM cell between four source pixels."""
     image, cells = tl.program_id(2), tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     line, column, spot = cells // (WIDTH + 1), cells % (WIDTH + 1), tl.arange(0, SPOTS)[None, :]
     dy, dx = spot // ZOOM - ZOOM // 2, spot % ZOOM - ZOOM // 2

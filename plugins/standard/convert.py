@@ -1,4 +1,4 @@
-"""Convert: FP16 to INT8 or back, where no other op can do that on the way."""
+"""Convert: FP16 to INT8 or back, where the conversion cannot be fused into another op."""
 
 from dataclasses import replace
 
@@ -8,27 +8,15 @@ import triton.language as tl
 from onnx import NodeProto
 
 from tokenrt.bundle.fused import FusedNode
-from tokenrt.plugins.kernels.elementwise import (
-    as_stored,
-    await_inputs,
-    gain_and_shift,
-)
-from tokenrt.plugins.planning import (
-    Planner,
-    Step,
-    Tactic,
-    View,
-    call,
-    dividing,
-    tiles,
-)
+from tokenrt.plugins.kernels.elementwise import as_stored, await_inputs, gain_and_shift
+from tokenrt.plugins.planning import Planner, Step, Tactic, View, call, dividing, tiles
 from tokenrt.plugins.standard.graph import MatchedOp, TypedGraph, Walk, input_scale
 
 KIND = "Convert"
 
 
 def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
-    """A launch of its own, for a tensor that is also read as it is."""
+    """A quantiser that needs its own launch, as when its input is also read in FP16."""
     if node.op_type not in ("Mul", "QuantizeLinear") or graph.constant(node.input[0]) is not None:
         return None
     walk = Walk(graph, node.input[0], [], only=node)
@@ -43,23 +31,24 @@ def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
 
 def dequantise(graph: TypedGraph, name: str) -> MatchedOp:
     """For an op that takes only FP16, where the plan holds INT8."""
-    made = graph.wire(KIND, Walk(graph, name, [f"{name}:fp16"]), [name], {})
-    return replace(made, covers=[])
+    op = graph.wire(KIND, Walk(graph, name, [f"{name}:fp16"]), [name], {})
+    return replace(op, covers=[])
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     pair = node.constants.get("output.operand", np.outer([1, 0], np.ones(output.width)))
     operand = planner.constant((pair * [[input_scale(node, 0)], [1]]).astype(np.float32))
     columns = dividing(output.width, 64)
-    ends = {"source": inputs[0], "operand": operand, "out": output}
+    arguments = {"source": inputs[0], "operand": operand, "out": output}
     sizes = {"TOKENS": output.rows, "WIDTH": output.width, "ROWS": 32, "COLUMNS": columns}
     grid = (tiles(output.rows, 32), output.width // columns)
-    planner.steps.append(Step(1, [Tactic([call("standard.convert:convert", grid, ends, **sizes)])]))
+    launch = call("standard.convert:convert", grid, arguments, **sizes)
+    planner.steps.append(Step(1, [Tactic([launch])]))
 
 
 @triton.jit
 def convert(
-    source: tl.tensor,  # (batch, TOKENS, WIDTH), as `out` is
+    source: tl.tensor,  # (batch, TOKENS, WIDTH), like `out`
     operand: tl.tensor,
     out: tl.tensor,
     early: tl.tensor,

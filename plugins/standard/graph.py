@@ -1,8 +1,9 @@
-"""The shipped graph, read through its Casts and DequantizeLinears, which cost a plan nothing."""
+"""Reads a quantised graph, looking through Casts and DequantizeLinears, which need no launch."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,13 @@ from tokenrt.bundle.launch_plan import Port
 from tokenrt.plugins.steps.layers import PackedLayer
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
-PLAIN = {"dilations": [1, 1], "auto_pad": b"NOTSET"}  # the attributes of a window with no tricks
+PLAIN = {"dilations": [1, 1], "auto_pad": b"NOTSET"}  # no dilation and no automatic padding
 Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor as a node names it, and as a plan holds it: in FP16, or in INT8 with a scale."""
+    """A node reads `name`, and the plan holds it as `stored`: FP16, or INT8 with a `scale`."""
 
     name: str
     stored: str
@@ -35,19 +36,19 @@ class MatchedOp:
     node: FusedNode
     inputs: Sequence[StoredTensor]
     outputs: Sequence[str]
-    covers: Sequence[str]  # the graph's nodes
+    covers: Sequence[str]  # the names of the nodes that it replaces
     # Tensors that are blocks of the first output: (first row, rows, first column, columns).
     parts: Mapping[str, tuple[int, int, int, int]] = field(default_factory=dict)
 
 
 @dataclass
 class Walk:
-    """Goes forward from a tensor, taking in nodes that are its only readers."""
+    """Walks forward from a tensor, covering each node that is the current tensor's only reader."""
 
     graph: "TypedGraph"
     tensor: str
     covers: list[str]
-    only: NodeProto | None = None  # the first step's reader, if the tensor has others too
+    only: NodeProto | None = None  # the reader to follow first, if the tensor has several
 
     def peek(self, op: str) -> NodeProto | None:
         readers = [self.only] if self.only else self.graph.readers(self.tensor)
@@ -63,25 +64,22 @@ class Walk:
         return self.take(node) if (node := self.peek(op)) else None
 
     def other_input(self, node: NodeProto) -> str:
-        return str(
-            node.input[self.graph.read(node.input[0]).stored == self.graph.read(self.tensor).stored]
-        )
+        is_first = self.graph.read(node.input[0]).stored == self.graph.read(self.tensor).stored
+        return str(node.input[1 if is_first else 0])
 
     def constant_step(self, op: str, shape: Sequence[int]) -> np.ndarray | None:
-        """An Add or Mul by a constant that has one value for each channel, or one in all."""
+        """Takes an Add or Mul by a scalar or per-channel constant. Returns a value per channel."""
         node = self.peek(op)
         value = self.graph.constant(self.other_input(node)) if node else None
         if node is None or value is None:
             return None
-        if value.size > 1 and np.trim_zeros(np.subtract(value.shape, 1), "f").tolist() != [
-            n - 1 for n in shape
-        ]:
+        if value.size > 1 and tuple(dropwhile(lambda n: n == 1, value.shape)) != tuple(shape):
             return None
         self.take(node)
         return np.broadcast_to(value.ravel(), shape[0]).astype(np.float64)
 
     def quantiser(self, with_shift: bool = False) -> np.ndarray | None:
-        """If only a quantiser follows, after any smoothing: its (2, channels) gain and shift."""
+        """Takes a quantiser and any smoothing before it. Returns (2, channels) gain and shift."""
         port, ahead = self.graph.port(self.tensor), replace(self, covers=[])
         shape = (port.shape[0], 1, 1) if len(port.shape) == 3 else port.shape[-1:]
         gain = ahead.constant_step("Mul", shape)
@@ -129,7 +127,7 @@ class TypedGraph:
         return StoredTensor(name, stored)
 
     def readers(self, name: str) -> list[NodeProto | None]:
-        """Past any Casts. None stands for the graph's caller."""
+        """The nodes that read a tensor, looking through Casts. None stands for a graph output."""
         found: list[NodeProto | None] = [None] if name in self.outputs else []
         for node in self._readers[name]:
             is_cast = node.op_type == "Cast" and self.is_free(node)
@@ -137,7 +135,7 @@ class TypedGraph:
         return found
 
     def port(self, name: str) -> Port:
-        """As a plan holds it."""
+        """The tensor's shape and type in a plan, which holds FP32 tensors as FP16."""
         port = port_of(self.model, name)
         return replace(port, dtype="float16") if port.dtype == "float32" else port
 
@@ -170,27 +168,24 @@ class TypedGraph:
         to_int8: np.ndarray | None = None,
         **settings: float,
     ) -> MatchedOp:
-        """`to_int8` becomes the constant `output.operand`."""
+        """Makes an op of the walk's nodes. `to_int8` becomes the constant `output.operand`."""
         reads = list(map(self.read, inputs))
-        constants = constants | scales_of(reads)
-        constants |= {} if to_int8 is None else {"output.operand": to_int8}
-        node = FusedNode(
-            kind, settings, [self.port(each.stored) for each in reads], walk.port(), constants
-        )
+        constants = dict(constants)
+        for at, read in enumerate(reads):
+            if read.scale is not None:
+                constants[f"input{at}.scale"] = read.scale
+        if to_int8 is not None:
+            constants["output.operand"] = to_int8
+        ports = [self.port(each.stored) for each in reads]
+        node = FusedNode(kind, settings, ports, walk.port(), constants)
         return MatchedOp(walk.covers[0], node, reads, [walk.tensor], walk.covers)
 
     def _is_float(self, name: str) -> bool:
         return port_of(self.model, name).dtype in ("float16", "float32")
 
 
-def scales_of(reads: Sequence[StoredTensor]) -> Arrays:
-    return {
-        f"input{at}.scale": each.scale for at, each in enumerate(reads) if each.scale is not None
-    }
-
-
 def has_only(node: NodeProto, **allowed: Any) -> bool:
-    """Whether each attribute that it states has the value allowed. None allows any."""
+    """Whether all the node's attributes are in `allowed` with that value. None allows any value."""
     return all(
         name in allowed and allowed[name] in (None, value)
         for name, value in attributes(node).items()
@@ -205,7 +200,7 @@ def input_scale(node: FusedNode, at: int) -> float:
 
 
 def output_gain(node: FusedNode) -> np.ndarray:
-    """From a result to what is stored. It is positive, so it passes through a ReLU."""
+    """The gain that quantises the output, or ones. It is positive, so it commutes with ReLU."""
     return node.constants.get("output.operand", np.ones((2, node.output.shape[0])))[0]
 
 

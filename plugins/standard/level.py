@@ -38,7 +38,7 @@ KIND = "Level"
 GOES_FIRST = True
 
 LEVEL_WIDTHS = (32, 64, 128)
-# Rows, the loads that they suit, and the one GPU that they are for.
+# (rows, loads, only_sm)
 LEVEL_SHAPES = (
     (16, (IDLE[0], BUSY[1]), None),
     (32, BUSY, None),
@@ -53,9 +53,9 @@ def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
         return None
     walk, inputs = graph.walk(node), list(node.input)
     conv = walk.step("Conv")
-    constants = (
-        graph.layer(conv, "lateral") if conv and geometry(graph, conv) == (1, 1, 0) else None
-    )
+    if not conv or geometry(graph, conv) != (1, 1, 0):
+        return None
+    constants = graph.layer(conv, "lateral")
     if not constants or walk.port().shape[0] not in LEVEL_WIDTHS:
         return None
     if add := walk.peek("Add"):
@@ -71,7 +71,8 @@ def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
-    (source, keys, values, *coarse), (depth, height, width) = inputs, node.inputs[0].shape
+    source, keys, values, *coarse = inputs
+    depth, height, width = node.inputs[0].shape
     lateral, scale = PackedLayer.read(node, "lateral"), np.array([input_scale(node, 0)], np.float32)
     arguments = {
         "source": source,
@@ -80,7 +81,7 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
         "values": values,
         "lateral": planner.constant(lateral.weight),
         "affine": planner.constant(np.array([output_gain(node), lateral.bias], np.float32)),
-        "coarse": next(iter(coarse), None),
+        "coarse": coarse[0] if coarse else None,
         "out": output,
     }
     tactics = []
@@ -107,11 +108,11 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
 @triton.jit
 def decode_level(
     source: tl.tensor,  # (batch, HEIGHT * WIDTH, DEPTH): FP16, or INT8
-    step_size: tl.tensor,  # its scale, or None
+    step_size: tl.tensor,  # the scale of an INT8 source, or None
     keys: tl.tensor,
     values: tl.tensor,
     lateral: tl.tensor,  # (N, DEPTH)
-    affine: tl.tensor,  # (2, N): the gain from a result to what is stored, and the bias
+    affine: tl.tensor,  # (2, N): the gain that quantises the output, and the bias
     coarse: tl.tensor,  # (batch, HEIGHT * WIDTH / 4, N), or None
     out: tl.tensor,
     early: tl.tensor,
@@ -131,7 +132,8 @@ def decode_level(
 ) -> None:
     """Projector, lateral convolution, the coarser level enlarged, and ReLU, in one pass.
 
-    The lateral weights are linear, so they meet the tokens' values, and never the map's update.
+    The convolution is linear, so it is applied to the map and to the tokens' values separately.
+    The projector's full-width update of the map is never computed.
     """
     image, wanted = tl.program_id(2), tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     pixels, columns = tl.minimum(wanted, HEIGHT * WIDTH - 1), tl.arange(0, N)

@@ -8,17 +8,10 @@ from onnx import NodeProto
 
 from tokenrt.bundle.fused import FusedNode, attributes
 from tokenrt.bundle.launch_plan import Port
-from tokenrt.plugins.planning import (
-    Planner,
-    View,
-)
+from tokenrt.plugins.planning import Planner, View
 from tokenrt.plugins.standard.graph import Arrays, MatchedOp, TypedGraph, Walk, has_only
 from tokenrt.plugins.steps.layers import PackedLayer, norm_of
-from tokenrt.plugins.steps.products import (
-    Epilogue,
-    linear,
-    normalised_linear,
-)
+from tokenrt.plugins.steps.products import Epilogue, linear, normalised_linear
 
 KIND = "Linear"
 
@@ -26,7 +19,10 @@ FEW_TOKENS = 64
 
 
 def sibling_linears(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
-    """FP16 layers on the same tokens, or on a Split's parts: one product of all with all."""
+    """FP16 layers on the same tokens, or on the parts of a Split, stacked into one product.
+
+    Every layer runs on every row, and each layer's output is one block of the result.
+    """
     if node.op_type not in ("Split", "MatMul") or graph.constant(node.input[0]) is not None:
         return None
     x, is_split = graph.read(node.input[0]), node.op_type == "Split"
@@ -54,15 +50,14 @@ def sibling_linears(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
     if len(layers) < 2 or node.name not in covers:
         return None
     stacked = {name: np.concatenate([each[name] for each in layers], -1) for name in layers[0]}
-    made = graph.wire(KIND, Walk(graph, x.stored, covers), node.input[:1], stacked)
-    output = replace(made.node, output=Port((shape[0], width)))
-    return replace(made, node=output, outputs=[f"{node.name}:stacked"], parts=parts)
+    op = graph.wire(KIND, Walk(graph, x.stored, covers), node.input[:1], stacked)
+    output = replace(op.node, output=Port((shape[0], width)))
+    return replace(op, node=output, outputs=[f"{node.name}:stacked"], parts=parts)
 
 
 def after_norm(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
-    if node.op_type != "LayerNormalization" or not has_only(
-        node, axis=-1, epsilon=None, stash_type=1
-    ):
+    is_norm = node.op_type == "LayerNormalization"
+    if not is_norm or not has_only(node, axis=-1, epsilon=None, stash_type=1):
         return None
     walk, affine = graph.walk(node), list(map(graph.constant, node.input[1:]))
     if (to_int8 := walk.quantiser(with_shift=True)) is not None:
@@ -78,9 +73,8 @@ def after_norm(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
         smoothing = to_int8 * constants["linear.input_scale"]
         constants |= {"linear.gain": smoothing[0], "linear.shift": smoothing[1]}
     whole = Walk(graph, after.tensor, walk.covers + after.covers)
-    return graph.wire(
-        KIND, whole, node.input[:1], constants, epsilon=attributes(node).get("epsilon", 1e-5)
-    )
+    epsilon = attributes(node).get("epsilon", 1e-5)
+    return graph.wire(KIND, whole, node.input[:1], constants, epsilon=epsilon)
 
 
 def alone(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
@@ -93,11 +87,10 @@ def _linear(graph: TypedGraph, node: NodeProto | None, role: str) -> tuple[Array
     if not node or node.op_type != "MatMul" or node.name in graph.covered:
         return None
     constants, walk = graph.layer(node, role), graph.walk(node)
-    if (
-        not constants
-        or constants[f"{role}.weight"].ndim != 2
-        or len(constants[f"{role}.weight"]) % 32
-    ):
+    if not constants:
+        return None
+    weight = constants[f"{role}.weight"]
+    if weight.ndim != 2 or len(weight) % 32:
         return None
     *rows, width = walk.port().shape
     if len(rows) > 1 or sum(rows) > FEW_TOKENS:
@@ -112,14 +105,12 @@ def half_linear(graph: TypedGraph, node: NodeProto | None, role: str) -> tuple[A
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
-    layer = PackedLayer.read(node, "linear")
+    x, layer = inputs[0], PackedLayer.read(node, "linear")
     if "epsilon" in node.attributes:
         layer, epsilon = layer.after(*norm_of(node, "norm")), node.attributes["epsilon"]
-        normalised_linear(
-            planner, layer, inputs[0], output, epsilon, Epilogue(), single_tactic=True
-        )
+        normalised_linear(planner, layer, x, output, epsilon, Epilogue(), single_tactic=True)
     else:
-        linear(planner, layer, inputs[0], output, Epilogue(), single_tactic=True)
+        linear(planner, layer, x, output, Epilogue(), single_tactic=True)
 
 
 RECOGNISERS = [sibling_linears, after_norm, alone]

@@ -6,36 +6,27 @@ import triton
 import triton.language as tl
 
 from tokenrt.bundle.fused import FusedNode
-from tokenrt.plugins.kernels.elementwise import (
-    as_stored,
-    await_inputs,
-)
-from tokenrt.plugins.planning import (
-    Planner,
-    Step,
-    Tactic,
-    View,
-    call,
-    tiles,
-)
+from tokenrt.plugins.kernels.elementwise import as_stored, await_inputs
+from tokenrt.plugins.planning import Planner, Step, Tactic, View, call, tiles
 from tokenrt.plugins.standard.graph import MatchedOp, Recogniser, TypedGraph, Walk
 
 KIND = "Logits"
 
 
 def logits(graph: TypedGraph) -> MatchedOp:
-    """A map of logits, as the graph gives it: in FP32, with its channels first."""
-    made = graph.wire(KIND, Walk(graph, "logits", ["logits"]), ["logits"], {})
-    output = replace(made.node.output, dtype="float32")
-    return replace(made, node=replace(made.node, output=output), covers=[])
+    """The op that converts the logits to the graph's output format: FP32, channels first."""
+    op = graph.wire(KIND, Walk(graph, "logits", ["logits"]), ["logits"], {})
+    output = replace(op.node.output, dtype="float32")
+    return replace(op, node=replace(op.node, output=output), covers=[])
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
-    (x,), ends = inputs, {"source": inputs[0], "out": output}
+    (x,) = inputs
+    grid, arguments = (tiles(x.rows, 128), x.row // 8), {"source": x, "out": output}
     sizes = {"PIXELS": x.rows, "CHANNELS": x.row, "CLASSES": x.width, "ROWS": 128}
-    moving = call("standard.logits:channels_first", (tiles(x.rows, 128), x.row // 8), ends, **sizes)
+    launch = call("standard.logits:channels_first", grid, arguments, **sizes)
     only_if = (output, True) if node.attributes.get("optional") else None
-    planner.steps.append(Step(x.rows, [Tactic([moving])], only_if))
+    planner.steps.append(Step(x.rows, [Tactic([launch])], only_if))
 
 
 @triton.jit

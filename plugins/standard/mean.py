@@ -5,30 +5,17 @@ import triton.language as tl
 from onnx import NodeProto
 
 from tokenrt.bundle.fused import FusedNode
-from tokenrt.plugins.kernels.elementwise import (
-    as_stored,
-    await_inputs,
-)
-from tokenrt.plugins.planning import (
-    Planner,
-    Step,
-    Tactic,
-    View,
-    call,
-    dividing,
-    power_of_two,
-)
+from tokenrt.plugins.kernels.elementwise import as_stored, await_inputs
+from tokenrt.plugins.planning import Planner, Step, Tactic, View, call, dividing, power_of_two
 from tokenrt.plugins.standard.graph import MatchedOp, TypedGraph
 
 KIND = "Mean"
 
 
 def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
-    """Over a map's pixels or over tokens, as (batch, channels)."""
-    if (
-        node.op_type not in ("GlobalAveragePool", "ReduceMean")
-        or graph.read(node.input[0]).scale is not None
-    ):
+    """Matches only a mean whose result is (batch, channels), after any Reshape."""
+    is_mean = node.op_type in ("GlobalAveragePool", "ReduceMean")
+    if not is_mean or graph.read(node.input[0]).scale is not None:
         return None
     walk, shape = graph.walk(node), graph.port(node.input[0]).shape
     if node.op_type == "ReduceMean":
@@ -45,10 +32,9 @@ def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     (x,), columns = inputs, dividing(output.width, 64)
     sizes = {"TOKENS": x.rows, "WIDTH": x.width, "ROWS": min(64, power_of_two(x.rows))}
-    grid, ends = (x.width // columns, 1), {"source": x, "out": output}
-    planner.steps.append(
-        Step(1, [Tactic([call("standard.mean:average", grid, ends, **sizes, COLUMNS=columns)])])
-    )
+    grid, arguments = (x.width // columns, 1), {"source": x, "out": output}
+    launch = call("standard.mean:average", grid, arguments, **sizes, COLUMNS=columns)
+    planner.steps.append(Step(1, [Tactic([launch])]))
 
 
 @triton.jit

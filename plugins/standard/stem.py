@@ -6,15 +6,10 @@ from dataclasses import replace
 from onnx import NodeProto
 
 from tokenrt.bundle.fused import FusedNode, attributes
-from tokenrt.plugins.planning import (
-    Planner,
-    View,
-)
+from tokenrt.plugins.planning import Planner, View
 from tokenrt.plugins.standard.convolution import geometry
 from tokenrt.plugins.standard.graph import MatchedOp, TypedGraph, to_stored
-from tokenrt.plugins.steps.products import (
-    Epilogue,
-)
+from tokenrt.plugins.steps.products import Epilogue
 from tokenrt.plugins.steps.stem import CHANNELS, stem_layer, stem_steps
 
 KIND = "Stem"
@@ -25,8 +20,8 @@ def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
     if node.op_type != "Cast" or node.input[0] != "images" or len(graph.readers("images")) > 1:
         return None
     walk = graph.walk(node)
-    turn, centre = walk.step("Transpose"), walk.step("Sub")
-    if not turn or attributes(turn) != {"perm": [0, 3, 1, 2]} or not centre:
+    transpose, centre = walk.step("Transpose"), walk.step("Sub")
+    if not transpose or attributes(transpose) != {"perm": [0, 3, 1, 2]} or not centre:
         return None
     offsets, scale = graph.constant(centre.input[1]), walk.constant_step("Mul", (3, 1, 1))
     if (to_int8 := walk.quantiser()) is not None:
@@ -40,35 +35,32 @@ def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
     if size[0] % 2 or size[1] % 2:
         return None
     constants |= {"pixels.centre": offsets, "pixels.scale": scale}
-    constants |= (
-        {} if to_int8 is None else {"stem.gain": to_int8[0] * constants["stem.input_scale"]}
-    )
+    if to_int8 is not None:
+        constants["stem.gain"] = to_int8[0] * constants["stem.input_scale"]
     relu = bool(walk.step("Relu"))
     op = graph.wire(KIND, walk, ["images"], constants, walk.quantiser(), relu=relu)
     return replace(op, name=conv.name)
 
 
 def with_pooled_stem(ops: list[MatchedOp], outputs: Collection[str]) -> list[MatchedOp]:
-    """A stem that only a pooling reads takes that in, so that one kernel can do both."""
-    first = next((op for op in ops if op.node.kind == "Stem"), None)
-    if first is None or first.outputs[0] in outputs:
+    """Merges the stem with a MaxPool that is its only reader, so that one kernel can run both."""
+    stem = next((op for op in ops if op.node.kind == "Stem"), None)
+    if stem is None or stem.outputs[0] in outputs:
         return ops
-    readers = [op for op in ops if first.outputs[0] in (each.stored for each in op.inputs)]
+    readers = [op for op in ops if stem.outputs[0] in (each.stored for each in op.inputs)]
     if [op.node.kind for op in readers] != ["MaxPool"]:
         return ops
     (pool,) = readers
-    settings = {**first.node.attributes, "pooled": True}
-    node = replace(first.node, attributes=settings, output=pool.node.output)
-    both = replace(first, node=node, outputs=pool.outputs, covers=[*first.covers, *pool.covers])
-    return [both if op is first else op for op in ops if op is not pool]
+    settings = {**stem.node.attributes, "pooled": True}
+    node = replace(stem.node, attributes=settings, output=pool.node.output)
+    merged = replace(stem, node=node, outputs=pool.outputs, covers=[*stem.covers, *pool.covers])
+    return [merged if op is stem else op for op in ops if op is not pool]
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     height, width, _ = node.inputs[0].shape
-    layer, epilogue = (
-        to_stored(node, stem_layer(node)),
-        Epilogue(relu=bool(node.attributes["relu"])),
-    )
+    layer = to_stored(node, stem_layer(node))
+    epilogue = Epilogue(relu=bool(node.attributes["relu"]))
     is_pooled = bool(node.attributes.get("pooled"))
     stem_steps(planner, layer, inputs[0], (height, width), output, epilogue, is_pooled)
 

@@ -1,4 +1,4 @@
-"""The steps that several ops are made of: their kernels, and the shapes that those come in.
+"""Steps that several ops share: the kernels that each step launches, and their tile shapes.
 
-The shapes are those that were fastest on an H100, whole and confined to 8 multiprocessors.
+The shapes were the fastest on an H100, both on the whole GPU and on 8 of its multiprocessors.
 """

@@ -25,13 +25,13 @@ from tokenrt.plugins.planning import (
 from tokenrt.plugins.steps.layers import PackedLayer
 from tokenrt.plugins.steps.products import FEW_ROWS, Epilogue, linear
 
-# (queries, keys, stages, what it suits)
+# (queries, keys, stages, loads)
 SHAPES = ((64, 128, 3, IDLE), (64, 64, 2, BUSY), (128, 64, 2, BUSY), (128, 32, 3, FULL))
-MOST_HELD_KEYS = 224  # whose logits fit in a thread's registers
+MOST_HELD_KEYS = 224  # the most keys whose logits fit in registers
 
 
 def in_base_two(layer: PackedLayer, queries: int) -> PackedLayer:
-    """The kernels' softmax takes powers of 2, so the layer's first outputs gain log2(e)."""
+    """Multiplies the layer's first `queries` outputs by log2(e), since the kernels use exp2."""
     gain = np.where(np.arange(layer.outputs) < queries, log2(e), 1)
     return layer.scaled(gain).with_scale_in_weights()
 
@@ -45,7 +45,8 @@ def attend_and_project(
     out: View,
 ) -> None:
     queries, keys, values = qkv
-    mixed, head = planner.scratch(queries.rows, queries.width, project.dtype), keys.width // heads
+    mixed = planner.scratch(queries.rows, queries.width, project.dtype)
+    head = keys.width // heads
     operand = planner.constant(project.operand) if project.dtype == "int8" else None
 
     def tactic(kernel: str, loads: Loads, warps: int, stages: int, **shape: Any) -> Tactic:
@@ -74,7 +75,7 @@ def attend_and_project(
     tactics = [looped(*each) for each in SHAPES]
     if queries.rows <= FEW_ROWS:
         tactics = [looped(64, 64, 2, ANY)]
-    # Only in the shape that was measured: with 4 warps it faulted on the GPU under Triton 3.6.
+    # Only this shape is used: with 4 warps, `attend_once` faulted on the GPU under Triton 3.6.
     if head == 64 and 128 < keys.rows <= 256:
         tactics.insert(0, tactic("attend_once", IDLE, 8, 2, ROWS=16, KEYS=256))
     if keys.rows <= MOST_HELD_KEYS:

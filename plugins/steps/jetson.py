@@ -1,4 +1,4 @@
-"""The tactics that Jetsons get beside the measured ones. The device times both."""
+"""Extra tactics for Jetsons. The device times them alongside the tactics chosen on an H100."""
 
 from tokenrt.bundle.targets import ORIN
 from tokenrt.plugins.planning import Tactic, View, call, tiles
@@ -10,7 +10,7 @@ from tokenrt.types import Size
 
 
 def product_tiles(product: Product, source: View) -> list[Tile]:
-    """The tiles that an Orin or a Thor gets beside the measured ones."""
+    """The extra tiles for an Orin and, at INT8, for a Thor."""
     rows, row_bytes = product.out.rows * product.batch, product.depth * product.operand_bytes
     source_bytes = source.rows * source.width * product.batch * product.operand_bytes
     fitted = orin_shapes.product_tiles(rows, product.padded, row_bytes, source_bytes)

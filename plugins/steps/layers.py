@@ -20,7 +20,7 @@ class PackedLayer:
 
     @classmethod
     def read(cls, node: FusedNode, role: str, shares_with: str = "") -> "PackedLayer":
-        """Two layers that read one tensor have one quantiser, which is named after the first."""
+        """Layers with the same input share one quantiser, named after the layer `shares_with`."""
 
         def part(name: str, default: float) -> np.ndarray:
             return np.ravel(node.constants.get(f"{role}.{name}", default)).astype(np.float64)
@@ -38,7 +38,7 @@ class PackedLayer:
 
     @classmethod
     def stacked(cls, layers: Sequence["PackedLayer"]) -> "PackedLayer":
-        """Layers that have one operand, as one with all their outputs."""
+        """Concatenates the outputs of layers that have the same operand into one layer."""
         scales = [each.scale for each in layers if each.scale is not None]
         return replace(
             layers[0],
@@ -64,16 +64,16 @@ class PackedLayer:
         return self.dtype == other.dtype and np.array_equal(self.operand, other.operand)
 
     def after(self, gain: np.ndarray, shift: np.ndarray) -> "PackedLayer":
-        """The layer that takes `x` where this one takes `x * gain + shift`."""
+        """Folds a preceding `x * gain + shift` into the layer."""
         return replace(self, gain=self.gain * gain, shift=self.shift + self.gain * shift)
 
     def scaled(self, gain: np.ndarray, shift: np.ndarray | float = 0) -> "PackedLayer":
-        """Its outputs become `y * gain + shift`."""
+        """Folds a following `y * gain + shift` into the layer."""
         scale = gain * (np.ones(self.outputs) if self.scale is None else self.scale)
         return replace(self, scale=scale, bias=self.bias * gain + shift)
 
     def with_scale_in_weights(self) -> "PackedLayer":
-        """At FP16 this saves the kernel a load. The scale must be near 1."""
+        """Folds the scale into FP16 weights, which saves a load. The scale must be near 1."""
         if self.dtype == "int8" or self.scale is None:
             return self
         return replace(self, weight=(self.weight.T * self.scale).T.astype(np.float16), scale=None)

@@ -6,7 +6,7 @@ NARROWEST_TILE = 32  # for an INT8 product
 
 
 def halves(width: int) -> dict[str, int]:
-    """The two tiles that hold a row."""
+    """The widths of the two tiles that hold a row."""
     first = max(NARROWEST_TILE, power_of_two(width) // 2)
     return {"FIRST": first, "SECOND": power_of_two(max(NARROWEST_TILE, width - first))}
 
@@ -16,7 +16,7 @@ def normalise(
 ) -> Call:
     if source.width > 1024:
         rows, warps = 1, 8
-    elif for_orin:  # four rows to a warp repay its loading the gains
+    elif for_orin:  # at least four rows for each warp, to amortise loading the gains
         rows, warps = (4 if source.width > 256 else 8), 1
     elif source.width > 256:
         rows, warps = (2, 2) if idle else (4, 4)

@@ -1,8 +1,8 @@
 """Shapes that are fitted to an Orin, for any size and batch.
 
-It has so few multiprocessors that a last, part-filled wave of programs costs as much as a full
-one, and its cache feeds them slowly. So these shapes make a few large programs that fill whole
-waves. The rules were chosen by simulated time, and have not been timed on a GPU.
+An Orin has few multiprocessors and a slow cache, and a part-filled last wave of programs costs as
+much as a full one. So these shapes give a few large programs that fill whole waves. The rules were
+chosen by simulated time, and have not been timed on a GPU.
 """
 
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from tokenrt.plugins.steps.tiles import Tile
 from tokenrt.types import Size
 
 MULTIPROCESSORS = (8, 16)  # an Orin Nano's and an AGX Orin's
-MOST_ROWS = {64: 208, 128: 208, 192: 112}  # by a tile's columns; with more, eight warps spill
+MOST_ROWS = {64: 208, 128: 208, 192: 112}  # by tile width; more rows would spill with 8 warps
 FEWEST_STREAMED_BYTES = 500_000
 LONGEST_HELD_ROW = 384  # bytes that `project_rows` keeps in registers
 
 
 @dataclass(frozen=True)
 class Strip:
-    """A program's share of a map, down which it slides."""
+    """The part of a map that one program computes, from top to bottom."""
 
     across: int
     lines: int
@@ -31,7 +31,7 @@ class Strip:
 
 @dataclass(frozen=True)
 class Band:
-    """A program's rows, and its span of the columns, which it takes `columns` at a time."""
+    """A program's rows, and its span of the columns, which it computes `columns` at a time."""
 
     rows: int
     span: int
@@ -44,38 +44,32 @@ def product_tiles(rows: int, columns: int, row_bytes: int, source_bytes: int) ->
         (height, width)
         for width, most in MOST_ROWS.items()
         for height in range(32, most + 1, 16)
-        if columns % width == 0 and _keeps_warps_apart(height, width)
+        if columns % width == 0 and _has_no_repeated_work(height, width)
     ]
     found = []
     for multiprocessors in MULTIPROCESSORS if shapes else ():
         costs = {shape: _cost(shape, rows, columns, multiprocessors) for shape in shapes}
         height, width = min(shapes, key=costs.__getitem__)
         is_one_wave = tiles(rows, height) * (columns // width) <= multiprocessors
-        found.append(
-            Tile(
-                height,
-                width,
-                ANY,
-                warps=8 if height * width >= (64 * 64 if is_one_wave else 96 * 128) else 4,
-                step=256 if is_one_wave and height + width <= 192 else 128,
-                by_columns=columns * row_bytes > source_bytes,
-                only_sm=ORIN,
-            )
-        )
+        warps = 8 if height * width >= (64 * 64 if is_one_wave else 96 * 128) else 4
+        step = 256 if is_one_wave and height + width <= 192 else 128
+        by_columns = columns * row_bytes > source_bytes
+        tile = Tile(height, width, ANY, warps, step=step, by_columns=by_columns, only_sm=ORIN)
+        found.append(tile)
     return list(dict.fromkeys(found))
 
 
-def _keeps_warps_apart(height: int, width: int) -> bool:
-    """Triton lays out all of a tile's parts as suits the last one.
+def _has_no_repeated_work(height: int, width: int) -> bool:
+    """Triton gives all of a tile's parts the layout that suits the last part.
 
-    Unless that is wider than it is tall, the warps share out rows, and some would repeat others'.
+    Unless that part is wider than it is tall, the warps split the rows, and some would repeat work.
     """
     row_parts, column_parts = powers_of_two(height), powers_of_two(width)
     return len(row_parts) * len(column_parts) == 1 or row_parts[-1] < column_parts[-1]
 
 
 def _cost(shape: Size, rows: int, columns: int, multiprocessors: int) -> float:
-    """Cycles for each byte of depth: the tensor cores', and the cache's for both operands."""
+    """Estimated cycles per byte of K: tensor-core time plus the cache's time for both operands."""
     height, width = shape
     waves = tiles(tiles(rows, height) * (columns // width), multiprocessors)
     # Each further part of the rows reads the weights from shared memory again.
@@ -91,24 +85,26 @@ def streaming_tiles(rows: int, weight_bytes: int) -> list[Tile]:
 
 
 def sliding_strip(size: Size, pixel_bytes: int, columns: int, batch: int) -> Strip | None:
-    """A warp holds nine taps of 16 columns, which for a longer pixel would not fit."""
+    """A warp holds nine taps of 16 columns, which fit in registers up to 128-byte pixels."""
     if pixel_bytes not in (32, 64, 128) or columns % 64:
         return None
     across = 16 if pixel_bytes == 128 else 32
     side_by_side = tiles(size[1], across) * (columns // 64) * batch
-    return Strip(across, _lines(size[0], side_by_side, wave=16, warm_up=2), 64, warps=4, stages=3)
+    return Strip(
+        across, _strip_length(size[0], side_by_side, wave=16, warm_up=2), 64, warps=4, stages=3
+    )
 
 
 def stem_strip(pooled: Size, columns: int, batch: int, int8: bool) -> Strip:
     """A warp holds the weights of 32 columns at INT8, and of 16 at FP16."""
     width = dividing(columns, 64)
     side_by_side = tiles(pooled[1], 15) * (columns // width) * batch
-    lines = _lines(pooled[0], side_by_side, wave=32, warm_up=1)
+    lines = _strip_length(pooled[0], side_by_side, wave=32, warm_up=1)
     return Strip(16, lines, width, warps=width // (32 if int8 else 16), stages=2)
 
 
-def _lines(height: int, side_by_side: int, wave: int, warm_up: int) -> int:
-    """The length of strip that finishes soonest. Each first computes `warm_up` lines for itself."""
+def _strip_length(height: int, side_by_side: int, wave: int, warm_up: int) -> int:
+    """The strip length that finishes soonest, if each strip computes `warm_up` extra lines."""
 
     def time(lines: int) -> int:
         return tiles(side_by_side * tiles(height, lines), wave) * (lines + warm_up)

@@ -22,7 +22,7 @@ from tokenrt.plugins.steps.layers import PackedLayer
 from tokenrt.plugins.steps.norms import halves
 from tokenrt.plugins.steps.tiles import Tile
 
-LONGEST_ROW_AT_ONCE = 1536  # bytes; a loop-free product holds 48 of them in shared memory
+LONGEST_ROW_AT_ONCE = 1536  # bytes; a loop-free product holds 48 rows in shared memory
 
 
 @dataclass(frozen=True)
@@ -38,26 +38,27 @@ class Windows:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What follows a layer's bias, in this order."""
+    """The operations that follow a layer's bias, in the order that they run."""
 
     gelu: bool = False
     residual: View | None = None
     residual_gain: np.ndarray | None = None
     relu: bool = False
-    next_layer: PackedLayer | None = None  # the layer whose operand the result is
+    next_layer: PackedLayer | None = None  # the result is quantised for this layer, if it is INT8
 
 
 class Product:
-    """One layer with its output."""
+    """A layer, its epilogue and its output: the arguments that all its tactics share."""
 
     def __init__(self, planner: Planner, layer: PackedLayer, out: View, epilogue: Epilogue) -> None:
         self.layer, self.out, self.depth = layer, out, layer.weight[0].size
         self.padded = 16 if layer.outputs <= 16 else tiles(layer.outputs, 32) * 32
         self.batch, self.operand_bytes = planner.batch, np.dtype(layer.dtype).itemsize
-        residual, following = epilogue.residual, epilogue.next_layer
+        residual, next_layer = epilogue.residual, epilogue.next_layer
+        next_operand = next_layer.operand if next_layer and next_layer.dtype == "int8" else None
 
         def constant(array: np.ndarray | None, dtype: str = "float32") -> View | None:
-            """Padded to whole tiles of columns."""
+            """Adds the array to the pool, padded to whole tiles of columns."""
             if array is None:
                 return None
             rows = array.reshape(layer.outputs, -1).astype(dtype)
@@ -67,31 +68,30 @@ class Product:
             "weight": constant(layer.weight, layer.dtype),
             "scale": constant(layer.scale),
             "bias": constant(layer.bias),
-            "operand": planner.constant(following.operand)
-            if following and following.dtype == "int8"
-            else None,
+            "operand": None if next_operand is None else planner.constant(next_operand),
             "residual": residual,
             "residual_gain": constant(epilogue.residual_gain),
             "out": out,
             "batch": BATCH,
         }
-        is_shared = not residual or residual.buffer.space == "constants"
+        residual_image = residual.image if residual and residual.buffer.space != "constants" else 0
         self.constants: dict[str, Constant] = {
             "TOKENS": out.rows,
             "K": self.depth,
-            "N": out.row,  # a map's padding gets zeros, so that its stores stay wide
+            "N": out.row,  # includes a map's padding, written as zeros to keep the stores wide
             "PADDED_N": self.padded,
             "GELU": epilogue.gelu,
             "RELU": epilogue.relu,
-            "RESIDUAL_IMAGE": 0 if is_shared or not residual else residual.image,
+            "RESIDUAL_IMAGE": residual_image,
             "OUT_IMAGE": out.image,
         }
 
     def looped(self, source: View, tile: Tile, windows: Windows | None = None) -> Tactic:
         windows, size = windows or Windows(1, source.rows), self.operand_bytes
         side = self.layer.weight.shape[2] if self.layer.weight.ndim == 4 else 1
-        runs, columns = side if windows.pad else 1, gcd(self.padded, tile.columns)
-        step = dividing(run := side // runs * source.width, tile.step // size)
+        runs = side if windows.pad else 1
+        run = side // runs * source.width
+        columns, step = gcd(self.padded, tile.columns), dividing(run, tile.step // size)
         convolve = call(
             "kernels.product:convolve",
             (self.padded // columns, self.out.rows),
@@ -116,7 +116,7 @@ class Product:
             STEP=step,
             BY_COLUMNS=tile.by_columns,
         )
-        if tile.only_sm == THOR:  # Triton gives INT8 those instructions only on a B200
+        if tile.only_sm == THOR:  # Triton emits INT8 tcgen05 instructions only for a B200
             convolve = convolve.compiled_with(compiled_as=B200)
         shared_bytes = (tile.rows + columns) * step * size * tile.stages
         return Tactic([convolve], tile.loads, shared_bytes, tile.only_sm)

@@ -1,4 +1,4 @@
-"""Convolutions and linear layers as steps, with the tactics that they are offered in."""
+"""Convolutions and linear layers as steps, each with its choice of tactics."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from tokenrt.plugins.steps.norms import normalise
 from tokenrt.plugins.steps.product import Epilogue, Product, Windows
 from tokenrt.plugins.steps.tiles import LARGE_TILES, SMALL_TILES, Tile
 
-FEW_ROWS = 16  # an image's: class tokens, whose steps are too short to be worth a choice
+FEW_ROWS = 16  # for each image. Steps this small, as on class tokens, are not worth tuning.
 
 
 def convolution(
@@ -37,7 +37,7 @@ def linear(
     epilogue: Epilogue,
     single_tactic: bool = False,
 ) -> None:
-    """`source` is the layer's operand already. `single_tactic` rows are not worth a choice."""
+    """`source` must be the layer's operand. Set `single_tactic` if it is too small to tune."""
     tactics = linear_tactics(Product(planner, layer, out, epilogue), source, single_tactic)
     planner.steps.append(Step(out.rows, tactics))
 
@@ -63,30 +63,31 @@ def normalised_linear(
     epilogue: Epilogue,
     single_tactic: bool = False,
 ) -> None:
-    """A LayerNorm, whose gain and shift are the layer's own, and then the layer."""
+    """A LayerNorm and then the layer. The norm's gain and shift must be folded into `layer`."""
     product, norm = Product(planner, layer, out, epilogue), planner.constant(layer.operand)
     operand = planner.scratch(source.rows, source.width, layer.dtype)
 
-    def apart(tile: Tile) -> Tactic:
+    def separate(tile: Tile) -> Tactic:
         first = normalise(source, norm, operand, epsilon, tile.loads == IDLE, tile.only_sm == ORIN)
         second = product.looped(operand, tile)
         return replace(second, calls=[first, *second.calls])
 
-    def together(columns: int, loads: Loads) -> Tactic:
+    def fused(columns: int, loads: Loads) -> Tactic:
         return Tactic([product.at_once(source, columns, norm, epsilon)], loads)
 
-    # Together, each tile of columns computes the LayerNorm again, which wide rows do not repay.
+    # When fused, every tile of columns repeats the LayerNorm, which costs too much on wide rows.
     if single_tactic or out.rows <= FEW_ROWS:
-        tactics = [
-            together(32, ANY) if source.width <= 768 else Tactic(apart(SMALL_TILES[1]).calls)
-        ]
-        tactics += map(apart, jetson.streaming_tiles(product))
+        if source.width <= 768:
+            tactics = [fused(32, ANY)]
+        else:
+            tactics = [Tactic(separate(SMALL_TILES[1]).calls)]
+        tactics += map(separate, jetson.streaming_tiles(product))
     else:
         if source.width <= 256:
-            tactics = [together(64, IDLE), together(128, IDLE)]
+            tactics = [fused(64, IDLE), fused(128, IDLE)]
         else:
-            tactics = list(map(apart, SMALL_TILES))
-        tactics += map(apart, (*LARGE_TILES, *jetson.product_tiles(product, operand)))
+            tactics = list(map(separate, SMALL_TILES))
+        tactics += map(separate, (*LARGE_TILES, *jetson.product_tiles(product, operand)))
         tactics += jetson.by_rows(product, source, norm, epsilon)
     planner.steps.append(Step(out.rows, tactics))
 
@@ -98,15 +99,14 @@ def normalised_linears(
     epsilon: float,
     single_tactic: bool = False,
 ) -> dict[str, View]:
-    """Each layer's output. Those that have the same operand are one product, on `source(them)`."""
-    waiting, made = dict(layers), dict[str, View]()
-    while waiting:
-        first = next(iter(waiting.values()))
-        roles = [role for role, each in waiting.items() if each.has_operand_of(first)]
-        layer, rows = PackedLayer.stacked([waiting.pop(role) for role in roles]), source(roles)
+    """Each layer's output. Layers with the same operand are one product on `source(roles)`."""
+    pending, outputs = dict(layers), dict[str, View]()
+    while pending:
+        first = next(iter(pending.values()))
+        roles = [role for role, each in pending.items() if each.has_operand_of(first)]
+        layer, rows = PackedLayer.stacked([pending.pop(role) for role in roles]), source(roles)
         out = planner.scratch(rows.rows, layer.outputs)
         normalised_linear(planner, layer, rows, out, epsilon, Epilogue(), single_tactic)
-        made |= {
-            role: out.columns(at * first.outputs, first.outputs) for at, role in enumerate(roles)
-        }
-    return made
+        for at, role in enumerate(roles):
+            outputs[role] = out.columns(at * first.outputs, first.outputs)
+    return outputs

@@ -28,7 +28,7 @@ POOLING = {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [2, 2]}
 
 
 def stem_layer(node: FusedNode) -> PackedLayer:
-    """The one that takes the bytes themselves."""
+    """The stem with the pixel normalisation folded in, so that it reads raw uint8 pixels."""
     centre, scale = (node.constants[f"pixels.{each}"].ravel() for each in ("centre", "scale"))
     return PackedLayer.read(node, "stem").after(scale, -centre.astype(np.float64) * scale)
 
@@ -54,7 +54,7 @@ def stem_steps(
         ROWS=128,
     )
     planner.steps.append(Step(blocks.rows, [Tactic([lay_out])]))
-    # (8, 8) taps of 4 colours, as (4, 4) taps of 2x2 blocks.
+    # Pad the filters to 8x8 taps of 4 colours, then regroup them as 4x4 taps of 2x2 blocks.
     taps = np.pad(stem.weight, ((0, 0), (0, 1), (0, 1), (0, 1))).reshape(-1, 4, 2, 4, 2, 4)
     stem = replace(stem, weight=taps.swapaxes(2, 3).reshape(-1, 4, 4, 16))
     features = planner.scratch(4 * out.rows, out.width, out.dtype) if is_pooled else out

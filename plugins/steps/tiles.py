@@ -14,7 +14,7 @@ class Tile:
     loads: Loads
     warps: int = 4
     stages: int = 3
-    step: int = 128  # at most this many operands at a time at INT8, and half as many at FP16
+    step: int = 128  # the most bytes of each row that one loop iteration reads
     by_columns: bool = False  # neighbouring programs share weights, and not rows
     only_sm: int | None = None
 

@@ -34,36 +34,34 @@ def _case(
     reference: Reference,
     **settings: float,
 ) -> Case:
-    """The reference sees INT8 inputs at their true size, and an INT8 output is rounded after it."""
+    """Wraps `reference` so that INT8 inputs are dequantised and an INT8 output is quantised."""
     constants |= {f"input{at}.scale": np.array(STEP, np.float32) for at in range(len(inputs))}
     if output.dtype == "int8" and kind != "MaxPool":
         gain = np.random.default_rng(0).uniform(0.7, 1.3, output.shape[0 if output.is_map else -1])
         constants["output.operand"] = np.array([gain / STEP, 0 * gain], np.float32)
 
-    def in_steps(node: FusedNode, known: Constants, given: list[Tensor]) -> Tensor:
-        true = [
-            x * STEP if port.dtype == "int8" else x for x, port in zip(given, inputs, strict=True)
-        ]
-        y = reference(node, known, given if kind == "MaxPool" else true)
+    def quantised(node: FusedNode, known: Constants, given: list[Tensor]) -> Tensor:
+        if kind != "MaxPool":  # which pools raw INT8 values
+            pairs = zip(given, inputs, strict=True)
+            given = [x * STEP if port.dtype == "int8" else x for x, port in pairs]
+        y = reference(node, known, given)
         if "output.operand" not in known:
             return y
         gain = known["output.operand"][0]
         return (y * (gain[:, None, None] if output.is_map else gain)).round().clamp(-128, 127)
 
-    ends = (
-        " ".join(f"{'x'.join(map(str, p.shape))} {p.dtype}" for p in side)
-        for side in (inputs[:2], [output])
-    )
-    title = f"{kind} {' to '.join(ends)}"
+    def describe(ports: list[Port]) -> str:
+        return " ".join(f"{'x'.join(map(str, port.shape))} {port.dtype}" for port in ports)
+
+    title = f"{kind} {describe(inputs[:2])} to {describe([output])}"
     if "side" in settings:
         title += f" by {settings['side']}"
-    return Case(title, FusedNode(kind, settings, inputs, output, constants), in_steps)
+    return Case(title, FusedNode(kind, settings, inputs, output, constants), quantised)
 
 
-def _taps(role: str, shape: Shape, int8: bool) -> Arrays:
-    layer = random_layer(
-        role, (int(np.prod(shape[1:])), shape[0]), int8, np.random.default_rng(shape)
-    )
+def _random_convolution(role: str, shape: Shape, int8: bool) -> Arrays:
+    depth = int(np.prod(shape[1:]))
+    layer = random_layer(role, (depth, shape[0]), int8, np.random.default_rng(shape))
     return layer | {f"{role}.weight": layer[f"{role}.weight"].T.reshape(shape)}
 
 
@@ -73,7 +71,7 @@ def stem(size: Shape, int8: bool, pooled: bool = False) -> Case:
         y = F.conv2d(*operands(y, constants, "stem"), constants["stem.bias"], 2, 3).relu()
         return F.max_pool2d(y, 3, 2, 1) if pooled else y
 
-    constants = _taps("stem", (64, 3, 7, 7), int8)
+    constants = _random_convolution("stem", (64, 3, 7, 7), int8)
     constants["pixels.centre"] = np.array([103.5, 116.3, 123.7], np.float16).reshape(3, 1, 1)
     constants["pixels.scale"] = np.array(1 / 64, np.float16)
     shrink = 4 if pooled else 2
@@ -83,32 +81,20 @@ def stem(size: Shape, int8: bool, pooled: bool = False) -> Case:
 
 
 def convolution(shape: Shape, outputs: int, side: int, stride: int, int8: tuple[bool, ...]) -> Case:
-    """`int8` is for its input, its output, and its residual if it has one."""
+    """`int8` has a flag for the input, the output and, if there is one, the residual."""
 
     def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Tensor:
-        y = F.conv2d(
-            *operands(inputs[0], constants, "conv"), constants["conv.bias"], stride, side // 2
-        )
+        x, weight = operands(inputs[0], constants, "conv")
+        y = F.conv2d(x, weight, constants["conv.bias"], stride, side // 2)
         y = sum(inputs[1:], y)
         return y.relu() if side > 1 else y
 
     made = (outputs, *((length - 1) // stride + 1 for length in shape[1:]))
     inputs = [Port(shape, TYPES[int8[0]]), *(Port(made, TYPES[each]) for each in int8[2:])]
-    constants, output = (
-        _taps("conv", (outputs, shape[0], side, side), int8[0]),
-        Port(made, TYPES[int8[1]]),
-    )
-    return _case(
-        "Convolution",
-        inputs,
-        output,
-        constants,
-        reference,
-        stride=stride,
-        pad=side // 2,
-        relu=side > 1,
-        side=side,
-    )
+    output = Port(made, TYPES[int8[1]])
+    constants = _random_convolution("conv", (outputs, shape[0], side, side), int8[0])
+    settings = {"stride": stride, "pad": side // 2, "relu": side > 1, "side": side}
+    return _case("Convolution", inputs, output, constants, reference, **settings)
 
 
 def max_pool(shape: Shape, int8: bool) -> Case:
@@ -118,20 +104,14 @@ def max_pool(shape: Shape, int8: bool) -> Case:
 
 def projection(shape: Shape, outputs: int, int8: bool, normalised: bool) -> Case:
     def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Tensor:
-        return linear(
-            norm(inputs[0], constants, "norm", 1e-5) if normalised else inputs[0],
-            constants,
-            "linear",
-        )
+        x = norm(inputs[0], constants, "norm", 1e-5) if normalised else inputs[0]
+        return linear(x, constants, "linear")
 
     random = np.random.default_rng(outputs)
-    constants = random_layer("linear", (shape[-1], outputs), int8, random) | random_norm(
-        "norm", shape[-1], random
-    )
-    given, settings = (
-        Port(shape, TYPES[int8 and not normalised]),
-        {"epsilon": 1e-5} if normalised else {},
-    )
+    constants = random_layer("linear", (shape[-1], outputs), int8, random)
+    constants |= random_norm("norm", shape[-1], random)
+    given = Port(shape, TYPES[int8 and not normalised])
+    settings = {"epsilon": 1e-5} if normalised else {}
     case = _case("Linear", [given], Port((*shape[:-1], outputs)), constants, reference, **settings)
     return replace(case, title=f"{case.title} after a norm, {TYPES[int8]}") if normalised else case
 
@@ -149,9 +129,8 @@ def tokenizers(shapes: list[Shape], width: int, int8: tuple[bool, ...]) -> Case:
     for at, (channels, *_) in enumerate(shapes):
         layer = random_layer("widen", (channels, width), False, random)
         constants |= {f"{part}{at}": layer[f"widen.{part}"] for part in ("weight", "bias")}
-        constants[f"filters{at}"] = random.normal(0, 3 * channels**-0.5, (8, channels)).astype(
-            np.float16
-        )
+        filters = random.normal(0, 3 * channels**-0.5, (8, channels))
+        constants[f"filters{at}"] = filters.astype(np.float16)
     inputs = [Port(shape, TYPES[each]) for shape, each in zip(shapes, int8, strict=True)]
     return _case("Tokenizers", inputs, Port((8 * len(shapes), width)), constants, reference)
 
@@ -167,13 +146,10 @@ def level(shape: Shape, width: int, int8: tuple[bool, bool], is_top: bool = Fals
     inputs = [Port(shape, TYPES[int8[0]]), *[Port((8, shape[0]))] * 2]
     if not is_top:
         inputs.append(Port((width, shape[1] // 2, shape[2] // 2)))
-    constants, output = (
-        _taps("lateral", (width, shape[0], 1, 1), False),
-        Port((width, *shape[1:]), TYPES[int8[1]]),
-    )
-    return replace(
-        _case("Level", inputs, output, constants, reference, relu=not is_top), input_scale=0.3
-    )
+    output = Port((width, *shape[1:]), TYPES[int8[1]])
+    constants = _random_convolution("lateral", (width, shape[0], 1, 1), False)
+    case = _case("Level", inputs, output, constants, reference, relu=not is_top)
+    return replace(case, input_scale=0.3)
 
 
 def class_map(shape: Shape, zoom: int, dtype: str = "uint8") -> Case:
@@ -184,11 +160,8 @@ def class_map(shape: Shape, zoom: int, dtype: str = "uint8") -> Case:
             return "its mask is not all written"
         if (logits.amax(1) - logits.gather(1, mask[:, None].long())[:, 0]).max() > 1e-5:
             return "its mask is wrong"
-        return (
-            None
-            if ((confidence - logits.softmax(1).amax(1)).abs() < 1e-3).all()
-            else "its confidence is wrong"
-        )
+        error = (confidence - logits.softmax(1).amax(1)).abs()
+        return None if (error < 1e-3).all() else "its confidence is wrong"
 
     output = Port((shape[1] * zoom, shape[2] * zoom), dtype)
     case = _case(

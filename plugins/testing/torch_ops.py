@@ -1,4 +1,4 @@
-"""Launch plans carried out on PyTorch's tensors, to be checked against PyTorch's own results."""
+"""Runs launch plans on PyTorch tensors, so that they can be checked against PyTorch."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
@@ -30,9 +30,9 @@ Arrays = list[np.ndarray]
 class Device:
     name: str
     torch_name: str  # where PyTorch computes the reference
-    sms: tuple[int, ...]  # whose tactics it runs
+    sms: tuple[int, ...]  # the SMs whose tactics it runs
     load: Callable[[Collection[Kernel]], Any]  # gives a launcher
-    # (plan, choices, launcher, constants, inputs, the outputs asked for) to those outputs.
+    # Takes (plan, choices, launcher, constants, inputs, output indices), and returns those outputs.
     run: Callable[[LaunchPlan, Sequence[TacticChoice], Any, bytes, Arrays, Sequence[int]], Arrays]
 
 
@@ -68,10 +68,8 @@ def _run_on_gpu(
 def plan_alone(plans: Plans, node: FusedNode) -> Join:
     inputs = {f"input{at}": port for at, port in enumerate(node.inputs)}
     outputs = {f"output{at}": port for at, port in enumerate((node.output, *node.more_outputs))}
-    op = MatchedOp(
-        node.kind, node, [StoredTensor(each, each) for each in inputs], list(outputs), []
-    )
-    join = plans.join([op], inputs, outputs)
+    reads = [StoredTensor(each, each) for each in inputs]
+    join = plans.join([MatchedOp(node.kind, node, reads, list(outputs), [])], inputs, outputs)
     assert join
     return join
 
@@ -84,7 +82,7 @@ class TorchOp:
         self.constants = bytes(plans.pool.content[slice(*join.constants)])
 
     def every_tactic(self) -> Iterator[list[TacticChoice]]:
-        """Choices among which each step runs each of its kernels."""
+        """Yields enough lists of choices for every step to run each of its kernels."""
         usable = self.plan.tactics_within(self.launcher.kernels)
         covering = list(map(_covering, self.plan.steps, usable))
         for at in range(max(map(len, covering))):
@@ -96,7 +94,7 @@ class TorchOp:
     def outputs(
         self, inputs: list[Tensor], choices: Sequence[TacticChoice], asked: int = 1
     ) -> list[Tensor]:
-        """The first `asked`. Memory starts with all bits set, so what is left unwritten shows."""
+        """The first `asked` outputs. Memory starts with all bits set, so unwritten values show."""
         plan, arrays = self.plan, (each.cpu().numpy() for each in inputs)
         stored = list(map(Port.stored, plan.inputs, arrays))
         made = self.device.run(plan, choices, self.launcher, self.constants, stored, range(asked))
