@@ -1,4 +1,4 @@
-"""A graph's answers at a precision, worked out as a report works them out."""
+"""Runs a graph at a given precision, and turns its outputs into answers as a report does."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,8 @@ class Answerer:
     def at(
         cls, rewritten: bytes, results: ResultMaker, precision: Precision, calibration: Calibration
     ) -> "Answerer":
-        return cls(CpuBackend(lower(rewritten, precision, calibration).model, True), results)
+        model = lower(rewritten, precision, calibration).model
+        return cls(CpuBackend(model, exact_fp16=True), results)
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
         """A prepared image's class, or its class map."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenrt.calib.answers import Answerer
 from tokenrt.calib.cost import Costs
 from tokenrt.calib.layers import open_with_layers
-from tokenrt.calib.policy import by_harm, fewest, int8_share, with_fp16_fallback
+from tokenrt.calib.policy import fallback_order, fewest, int8_share, with_fp16_fallback
 from tokenrt.calib.record import Calibration
 from tokenrt.calib.tolerance import Tolerances
 from tokenrt.data import metrics
@@ -19,15 +19,15 @@ from tokenrt.data.images import fingerprint
 from tokenrt.errors import TokenrtError
 from tokenrt.preprocess import Fit, preprocess
 from tokenrt.result import ResultMaker
-from tokenrt.types import Size
+from tokenrt.types import Precision, Size
 from tokenrt.utils.console import progress, say
 from tokenrt.utils.parallel import in_parallel
 
 FEWEST_IMAGES = 12
-MOST_PIXELS = 55_000_000  # in a part that is searched on: 1,096 images of 224x224
-MOST_PARTS = 10  # all the images that are used, as so many of those parts
+MOST_PIXELS = 55_000_000  # in each of the first two parts: 1,096 images of 224x224
+MOST_PARTS = 10  # all three parts together hold at most this many times that limit
 
-Drop = tuple[float, float, float]  # with its 95% interval
+Drop = tuple[float, float, float]  # the drop, and the low and high ends of its 95% interval
 
 
 class Scorer:
@@ -52,10 +52,10 @@ class Scorer:
         return sum(len(self.parts[part]) for part in parts)
 
     def drop(self, calibration: Calibration, parts: range) -> Drop:
-        fp32 = np.concatenate([self._scored(None, part) for part in parts])
+        fp32 = np.concatenate([self._image_counts(None, part) for part in parts])
         if cause := why_wrong(self._confusion, self._results.labels):
             raise TokenrtError(f"MAX_DROP cannot be judged, since FP32 itself is wrong: {cause}.")
-        int8 = np.concatenate([self._scored(calibration, part) for part in parts])
+        int8 = np.concatenate([self._image_counts(calibration, part) for part in parts])
         return metrics.paired_drop(fp32, int8, self.is_classifier)
 
     def least_spread(self, parts: range) -> float:
@@ -64,21 +64,20 @@ class Scorer:
         return round(metrics.paired_drop(no_change, no_change, self.is_classifier)[2], 6)
 
     def expected_spread(self, spread: float, seen: range, unseen: range) -> float:
-        """The spread that the unseen parts will give, from that of the seen ones."""
+        """Predict the interval's reach above the drop on the unseen parts, from the seen ones."""
         if spread <= self.least_spread(seen) + 1e-6:
             return self.least_spread(unseen)
         return float(spread * np.sqrt(self.images_in(seen) / self.images_in(unseen)))
 
-    def _scored(self, calibration: Calibration | None, part: int) -> np.ndarray:
-        """Each image's counts. None is FP32."""
-        key, data = (calibration and tuple(calibration.choices.items()), part), self.parts[part]
+    def _image_counts(self, calibration: Calibration | None, part: int) -> np.ndarray:
+        """Each image's `metrics.count` in INT8, or in FP32 if `calibration` is None."""
+        key = (calibration and tuple(calibration.choices.items()), part)
         if key in self._counts:
             return self._counts[key]
+        data = self.parts[part]
+        precision: Precision = "int8" if calibration else "fp32"
         answerer = Answerer.at(
-            self.rewritten,
-            self._results,
-            "int8" if calibration else "fp32",
-            calibration or Calibration(),
+            self.rewritten, self._results, precision, calibration or Calibration()
         )
 
         def score(index: int) -> tuple[np.ndarray, Pairs]:
@@ -88,21 +87,22 @@ class Scorer:
             return metrics.count(answer, truth, len(data.classes)), pairs
 
         counts = []
-        for own, pairs in progress(in_parallel(score, range(len(data))), "scoring", len(data)):
-            counts.append(own)
+        for count, pairs in progress(in_parallel(score, range(len(data))), "scoring", len(data)):
+            counts.append(count)
             self._confusion.update(pairs)
         self._counts[key] = np.stack(counts)
         return self._counts[key]
 
 
 def search(scorer: Scorer, ranked: Calibration, probe: Tolerances, budget: float) -> Calibration:
-    """Having no fallback is tried first, on all the images, since no image was used to choose it.
+    """Find the fewest layers that must fall back to FP16 to keep the drop within the budget.
 
-    Otherwise it searches on the first part, and confirms on the other two. If the second part
-    refutes the choice, the search goes on with it, and the last part alone confirms.
+    Having no fallback is tried first, on all the images, since no image was used to choose it.
+    Otherwise the search runs on the first part, and the other two confirm its result. If the second
+    part refutes it, the search continues on the first two, and only the last part confirms.
     """
     opened, layers = open_with_layers(scorer.rewritten)
-    order = by_harm(ranked, Costs(opened, layers))
+    order = fallback_order(ranked, Costs(opened, layers))
     int8 = {name: replace(ranked.choices[name], precision="int8") for name in order}
     choices = ranked.choices | int8  # stored choices already have a fallback
     _check_enough(scorer, range(3), budget)
@@ -111,7 +111,8 @@ def search(scorer: Scorer, ranked: Calibration, probe: Tolerances, budget: float
         return ranked.choosing(with_fp16_fallback(choices, order[:count]))
 
     def holds(count: int, seen: range, unseen: range) -> bool:
-        found, _, high = scorer.drop(calibration := falling_back(count), seen)
+        calibration = falling_back(count)
+        found, _, high = scorer.drop(calibration, seen)
         say(f"  {int8_share(calibration.choices, layers):.0%} in INT8: a drop of {found:.2f}")
         # A search favours lucky results, so there is a margin even where the interval is narrow.
         margin = max(scorer.expected_spread(high - found, seen, unseen), budget / 3)
@@ -139,7 +140,7 @@ def search(scorer: Scorer, ranked: Calibration, probe: Tolerances, budget: float
 def confirm(
     scorer: Scorer, calibration: Calibration, budget: float, parts: range = range(3)
 ) -> Calibration:
-    """With its verdict, if the drop's whole interval is within the budget."""
+    """Add the verdict if the drop's whole interval is within the budget, and raise otherwise."""
     _check_enough(scorer, parts, budget)
     found, low, high = scorer.drop(calibration, parts)
     result = (
@@ -161,7 +162,7 @@ def confirm(
 
 
 def _check_enough(scorer: Scorer, parts: range, budget: float) -> None:
-    """Before the long part."""
+    """Fail before the slow scoring if these parts are too small to confirm any result."""
     images = scorer.images_in(parts)
     if (least := scorer.least_spread(parts)) > budget:
         raise TokenrtError(
@@ -173,7 +174,10 @@ def _check_enough(scorer: Scorer, parts: range, budget: float) -> None:
 def _parts(
     data: Dataset, size: Size, used: Collection[str]
 ) -> tuple[list[Dataset], list[list[str]]]:
-    """Thirds, with their images' fingerprints. Only the last grows with a large data set."""
+    """Split the images not `used` into three parts, and give each part's fingerprints too.
+
+    The parts are thirds until the first two reach MOST_PIXELS. After that only the last grows.
+    """
     most, used = max(FEWEST_IMAGES, MOST_PIXELS // (size[0] * size[1])), set(used)
     fresh: dict[int, str] = {}
     for at in progress(np.random.default_rng(0).permutation(len(data)).tolist(), "reading"):

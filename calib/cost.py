@@ -1,6 +1,6 @@
 """What a choice of precisions costs to run: arithmetic, bytes and launches, all counted in bytes.
 
-The rates are an Orin's, rounded, from its data sheet. They rank choices, and predict no time.
+The rates are an Orin's, rounded, from its data sheet. They only rank choices, and predict no time.
 """
 
 from collections import defaultdict
@@ -15,65 +15,72 @@ from tokenrt.graphs.groups import OpenGraph, group_of, layer_of
 from tokenrt.graphs.nodes import lengths, producer, sole_reader
 
 MULTIPLY_ADDS_PER_BYTE = 200  # in INT8; FP16 does half as many
-LAUNCH = 300_000
+LAUNCH = 300_000  # a launch takes as long as moving this many bytes
 TINY_SHARE = 0.002  # of the multiply-adds
 
 
 @dataclass(frozen=True)
-class Handover:
+class Activation:
     """A tensor that layers read, and the convolution, if any, whose launch writes it."""
 
     elements: int
     writer: str | None
     readers: list[str]
-    also_as_floats: bool
+    also_as_floats: bool  # a node other than `readers` needs the tensor in floating point
     in_plugin: bool  # our kernels write either type, whatever they read
 
     def cost(self, int8: Collection[str]) -> float:
+        """The cost of writing, converting and reading the tensor, if these layers are INT8."""
         as_int8 = sum(name in int8 for name in self.readers)
         as_floats = len(self.readers) - as_int8
-        moved, launches = as_int8 + 2 * as_floats, 0
+        bytes_each, launches = as_int8 + 2 * as_floats, 0
         writes_int8 = self.writer in int8 or (self.writer and self.in_plugin)
         if writes_int8 and as_int8 and not (as_floats or self.also_as_floats):
-            moved += 1
+            bytes_each += 1
         else:
-            moved += 2
+            bytes_each += 2
             if self.writer in int8 and not self.in_plugin:  # TensorRT writes FP32, and casts it
-                moved, launches = moved + 4 + 4, launches + 1
+                bytes_each, launches = bytes_each + 4 + 4, launches + 1
             if as_int8:
-                moved, launches = moved + 2 + 1, launches + 1
-        return moved * self.elements + launches * LAUNCH
+                bytes_each, launches = bytes_each + 2 + 1, launches + 1
+        return bytes_each * self.elements + launches * LAUNCH
 
 
 class Costs:
     def __init__(self, opened: OpenGraph, layers: dict[str, GraphLayer]) -> None:
-        self.layers, self.handovers = layers, _handovers(opened, layers)
+        self.layers, self.activations = layers, _activations(opened, layers)
         self.stacked = {name for name, layer in layers.items() if _is_stacked(opened, layer)}
 
     def of(self, int8: Collection[str]) -> float:
-        return sum(each.cost(int8) for each in self.handovers) + sum(
+        """The whole graph's cost, if these layers are INT8 and the rest are FP16."""
+        layer_costs = (
             (layer.multiply_adds / MULTIPLY_ADDS_PER_BYTE + layer.weight.size)
             * (1 if name in int8 else 2)
             for name, layer in self.layers.items()
         )
+        return sum(each.cost(int8) for each in self.activations) + sum(layer_costs)
 
     def cheapest(self) -> set[str]:
         """The layers that are worth running in INT8."""
         least = TINY_SHARE * sum(layer.multiply_adds for layer in self.layers.values())
         # A small layer gains nothing by itself. A convolution may, by keeping its neighbours INT8.
         small = {name for name, layer in self.layers.items() if layer.multiply_adds < least}
-        joining = [
-            name
-            for name, layer in self.layers.items()
-            if layer.is_convolution and not layer.in_fused_op
-        ]
+        convolutions = _unfused_convolutions(self.layers)
         int8 = {name for name, layer in self.layers.items() if layer.can_be_int8}
-        int8 -= small.difference(joining) | self.stacked
-        for name in joining:
+        int8 -= small.difference(convolutions) | self.stacked
+        for name in convolutions:
             is_pointwise = self.layers[name].weight.shape[2] == 1
             if (is_pointwise or name in small) and self.of(int8 - {name}) < self.of(int8):
                 int8.discard(name)
         return int8
+
+
+def _unfused_convolutions(layers: dict[str, GraphLayer]) -> dict[str, gs.Node]:
+    return {
+        name: each.node
+        for name, each in layers.items()
+        if each.is_convolution and not each.in_fused_op
+    }
 
 
 def _is_stacked(opened: OpenGraph, layer: GraphLayer) -> bool:
@@ -85,21 +92,15 @@ def _is_stacked(opened: OpenGraph, layer: GraphLayer) -> bool:
     return any(reads_int8_maps(opened, node) for node in (*x.inputs, *biased.outputs))
 
 
-def _handovers(opened: OpenGraph, layers: dict[str, GraphLayer]) -> list[Handover]:
+def _activations(opened: OpenGraph, layers: dict[str, GraphLayer]) -> list[Activation]:
     skips = find_skips(opened.graph, layers)
-    convolutions = {
-        name: layer.node
-        for name, layer in layers.items()
-        if layer.is_convolution and not layer.in_fused_op
-    }
-    readers: dict[str, dict[int, str]] = defaultdict(dict)  # for each tensor, by the node's id
-    tensors = {}
-    for node, at, name in (
-        *((node, 0, name) for name, node in convolutions.items()),
-        *((skip.add, skip.at, skip.convolution) for skip in skips),
-    ):
-        tensors[node.inputs[at].name] = node.inputs[at]
-        readers[node.inputs[at].name][id(node)] = name
+    convolutions = _unfused_convolutions(layers)
+    reads = [(node, node.inputs[0], name) for name, node in convolutions.items()]
+    reads += [(skip.add, skip.add.inputs[skip.at], skip.convolution) for skip in skips]
+    tensors = {x.name: x for _, x, _ in reads}
+    readers: dict[str, dict[int, str]] = defaultdict(dict)  # tensor -> a node's id -> its layer
+    for node, x, name in reads:
+        readers[x.name][id(node)] = name
     main_input = {id(skip.add): 1 - skip.at for skip in skips}
     after_fused: set[str] = set()
     for node in opened.graph.nodes:
@@ -107,15 +108,14 @@ def _handovers(opened: OpenGraph, layers: dict[str, GraphLayer]) -> list[Handove
             after_fused.update(x.name for x in node.outputs)
 
     def writer(x: gs.Tensor) -> str | None:
-        while (step := producer(x, "Relu", "MaxPool", "Add")) and (
-            step.op != "Add" or id(step) in main_input
-        ):
+        """The convolution that writes `x`, with any ReLU, pooling and skip connection after it."""
+        while (step := producer(x)) and (step.op in ("Relu", "MaxPool") or id(step) in main_input):
             x = step.inputs[main_input.get(id(step), 0)]
         name = layer_of(conv) if (conv := producer(x, "Conv")) else None
         return name if name in convolutions else None
 
     return [
-        Handover(
+        Activation(
             int(np.prod(lengths(x))),
             writer(x),
             list(readers[name].values()),

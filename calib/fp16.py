@@ -8,12 +8,12 @@ from onnx import TensorProto
 
 from tokenrt import plugins
 from tokenrt.graphs.groups import OpenGraph, add_beside, group_of, prefix_of, role_of
-from tokenrt.graphs.nodes import LAYOUT_OPS, add_node, is_constant, prune
+from tokenrt.graphs.nodes import LAYOUT_OPS, add_node, is_among, is_constant, prune, replace_input
 from tokenrt.graphs.protos import infer_shapes
 
 # These keep an FP32 input FP32. After an INT8 product they fuse into it, and a Cast would not.
-FOLLOWERS = {"Add", "Sub", "Mul", "Relu", "MaxPool"}
-# Inputs that ONNX wants in FP32 whatever the data's type.
+FP32_PRESERVING = {"Add", "Sub", "Mul", "Relu", "MaxPool"}
+# ONNX wants these ops' other inputs in FP32, whatever the data's type.
 ONLY_FIRST_INPUT = {"Resize"}
 FP32_ONLY = {"Range", "NonMaxSuppression", "ConstantOfShape", "Cast"}
 ONNX_TYPES: dict[type, int] = {np.float16: TensorProto.FLOAT16, np.float32: TensorProto.FLOAT}
@@ -51,9 +51,9 @@ class _Typing:
             for output in filter(_is_float, node.outputs):
                 output.dtype = dtype if node.op != "Cast" else output.dtype
             if group_of(node) in self.groups and last[group_of(node)] is node:
-                self._end_as(node, node.outputs[0], np.float16, inside=True)
+                self._cast_output(node, node.outputs[0], np.float16, inside=True)
         for output in filter(_is_float, self.graph.outputs):
-            self._end_as(output.inputs[0], output, np.float32, inside=False)
+            self._cast_output(output.inputs[0], output, np.float32, inside=False)
         for group in self.groups.values():
             group.inputs = [
                 self._cast(each, np.float16) if _is_float(each) else each for each in group.inputs
@@ -64,13 +64,13 @@ class _Typing:
             return np.float32
         variables = [each for each in inputs if not is_constant(each)]
         is_fp32 = variables and all(each.dtype == np.float32 for each in variables)
-        # In a fused op only pooling follows: TensorRT moves the next quantiser up through it.
-        followers = {"MaxPool"} if group_of(node) in self.groups else FOLLOWERS
-        if is_fp32 and node.op in followers:
-            return np.float32
-        return np.float32 if is_fp32 and self._only_moves_to_fp32(node) else np.float16
+        # Inside a fused op only pooling stays FP32: TensorRT moves the next quantiser above it.
+        preserving = {"MaxPool"} if group_of(node) in self.groups else FP32_PRESERVING
+        stays_fp32 = is_fp32 and (node.op in preserving or self._only_moves_to_fp32(node))
+        return np.float32 if stays_fp32 else np.float16
 
     def _only_moves_to_fp32(self, node: gs.Node) -> bool:
+        """Whether the node only changes the layout, and only for FP32 nodes of its own group."""
         readers = [each for output in node.outputs for each in output.outputs]
         return node.op in LAYOUT_OPS and all(
             group_of(each) == group_of(node)
@@ -83,8 +83,8 @@ class _Typing:
             same = tensor.dtype == dtype
             return tensor if same else gs.Constant(tensor.name, tensor.values.astype(dtype))
         group = self.groups.get(group_of(node))
-        if group and any(tensor is each for each in group.inputs):
-            tensor = self._cast(tensor, np.float16)  # a fused op takes FP16 alone
+        if group and is_among(tensor, group.inputs):
+            tensor = self._cast(tensor, np.float16)  # a fused op's inputs are always FP16
         return self._cast(tensor, dtype, node if group else None)
 
     def _cast(self, tensor: gs.Tensor, dtype: type, beside: gs.Node | None = None) -> gs.Tensor:
@@ -101,14 +101,18 @@ class _Typing:
             self.casts[key] = cast
         return self.casts[key]
 
-    def _end_as(self, node: gs.Node, output: gs.Tensor, dtype: type, inside: bool) -> None:
-        """Put a Cast between a node and its output, which keeps its name."""
+    def _cast_output(self, node: gs.Node, output: gs.Tensor, dtype: type, inside: bool) -> None:
+        """Put a Cast between a node and its output, which keeps its name.
+
+        `inside` puts the Cast in the node's fused op. Otherwise readers get the uncast tensor.
+        """
         if output.dtype == dtype:
             return
         raw = gs.Variable(f"{prefix_of(node)}:raw", output.dtype, output.shape)
         node.outputs = [raw if each is output else each for each in node.outputs]
-        for reader in list(output.outputs) if not inside else ():
-            reader.inputs = [raw if each is output else each for each in reader.inputs]
+        if not inside:
+            for reader in list(output.outputs):
+                replace_input(reader, output, raw)
         cast = self._cast(raw, dtype, node if inside else None)
         cast.inputs[0].outputs = [output]
         output.dtype = dtype

@@ -26,7 +26,7 @@ class Sample:
 
 
 def sample_key(source: Path) -> str:
-    """Changes when the images that would be sampled do."""
+    """A hash that changes whenever the images that would be sampled change."""
     if source.is_file():
         return file_digest(source)
     return digest([content_key(path) for path in _shuffled(source)[: 2 * MOST]])
@@ -39,7 +39,7 @@ def folder_key(folder: Path) -> str:
 def content_key(path: Path) -> str:
     try:
         return file_digest(path)
-    except OSError:  # whoever reads it will name it
+    except OSError:  # the error is reported when the image is read
         return "unreadable"
 
 
@@ -66,7 +66,7 @@ def sample_images(source: Path | Sequence[Path], fit: Fit, size: Size) -> Sample
             f"Calibration needs at least {FEWEST} different images that are not blank, and found "
             f"{len(images)}. Give CALIB a few hundred like those that the model will see."
         )
-    order = np.random.default_rng(0).permutation(len(images))  # any first few are a fair sample
+    order = np.random.default_rng(0).permutation(len(images))  # so any prefix is a fair sample
     return Sample(np.stack(list(images.values()))[order], list(images))
 
 

@@ -12,7 +12,7 @@ from tokenrt.calib.record import Calibration, LayerChoice, Ranges
 from tokenrt.graphs.groups import OpenGraph, add_beside, group_of, prefix_of
 from tokenrt.graphs.nodes import constant_operand, producer, sole_reader
 
-SMALLEST_SCALE = 1e-4  # normal in FP16 too
+SMALLEST_SCALE = 1e-4  # not subnormal, even in FP16
 
 
 def input_scale(amax: float) -> np.ndarray:
@@ -20,7 +20,7 @@ def input_scale(amax: float) -> np.ndarray:
 
 
 def quantise_weight(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(outputs, inputs, taps) as INT8 steps, and a scale for each output."""
+    """Round (outputs, inputs, taps) weights to INT8. Also returns a scale for each output."""
     peaks = np.abs(weight).max((1, 2))
     scales = np.where(peaks > 0, np.maximum(peaks / 127, 1e-7), SMALLEST_SCALE).astype(np.float32)
     exact = weight / scales[:, None, None]
@@ -38,12 +38,12 @@ def quantise_weight(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def quantise(
     opened: OpenGraph, layers: dict[str, GraphLayer], calibration: Calibration
 ) -> set[int]:
-    """Returns the ids of the nodes that must be typed FP32, as the scales are."""
+    """Add the Q/DQ nodes. Returns the ids of the nodes that must be FP32, as the scales are."""
     graph = opened.graph
     chosen = {name: each for name, each in calibration.choices.items() if each.precision == "int8"}
     skips = [skip for skip in find_skips(graph, layers) if skip.convolution in chosen]
-    known = {id(node) for node in graph.nodes}
-    typed: set[int] = set()
+    original = {id(node) for node in graph.nodes}
+    fp32_nodes: set[int] = set()
     shared: dict[str, gs.Variable] = {}  # one quantiser for each tensor, or TensorRT cannot fuse it
     # All smoothing comes first, since it may fold into the weights of an earlier layer.
     smoothed = {
@@ -53,26 +53,29 @@ def quantise(
     for name, (scale, gain, shift) in smoothed.items():
         node = layers[name].node
         if (x := node.inputs[0]).name not in shared:
-            shared[x.name] = _round_trip(graph, node, x, scale)
+            shared[x.name] = _add_qdq(graph, node, x, scale)
         node.inputs[0] = shared[x.name]
-        typed |= _quantise_weights(graph, layers[name], calibration.ranges[name], gain, shift)
+        fp32_nodes |= _quantise_weights(graph, layers[name], calibration.ranges[name], gain, shift)
     for skip in skips:
         x = skip.add.inputs[skip.at]
         if x.name not in shared and skip.name in calibration.ranges:
-            amax = (
-                calibration.ranges[skip.name].variants["none"].amax[chosen[skip.convolution].method]
-            )
-            shared[x.name] = _round_trip(graph, skip.add, x, input_scale(amax))
+            amax = calibration.ranges[skip.name].variants["none"].amax
+            scale = input_scale(amax[chosen[skip.convolution].method])
+            shared[x.name] = _add_qdq(graph, skip.add, x, scale)
         skip.add.inputs[skip.at] = shared.get(x.name, x)
     for rounded in shared.values():
         _leave_only_int8(opened, rounded)
-    return typed | ({id(node) for node in graph.nodes} - known)
+    return fp32_nodes | ({id(node) for node in graph.nodes} - original)
 
 
 def _leave_only_int8(opened: OpenGraph, rounded: gs.Variable) -> None:
-    """If nothing needs a map's floats, have all read its steps, and round it before any pooling."""
-    quantiser = rounded.inputs[0].inputs[0].inputs[0]
-    x, others = quantiser.inputs[0], [n for n in quantiser.inputs[0].outputs if n is not quantiser]
+    """If a map's other readers accept INT8, give them the quantised map too.
+
+    The map is then also quantised before a MaxPool that makes it, so that the pooling is INT8.
+    """
+    quantiser = rounded.inputs[0].inputs[0].inputs[0]  # back through the DequantizeLinear
+    x = quantiser.inputs[0]
+    others = [node for node in x.outputs if node is not quantiser]
     if group_of(quantiser) in opened.groups or not all(reads_int8_maps(opened, n) for n in others):
         return
     for reader in (*others, *(opened.groups[group_of(node)] for node in others)):
@@ -80,7 +83,7 @@ def _leave_only_int8(opened: OpenGraph, rounded: gs.Variable) -> None:
     pool = producer(x, "MaxPool")
     if pool and group_of(pool) not in opened.groups and sole_reader(pool.inputs[0]):
         scale = quantiser.inputs[1].values  # rounding keeps order, so the result is the same
-        pool.inputs[0] = _round_trip(opened.graph, pool, pool.inputs[0], scale)
+        pool.inputs[0] = _add_qdq(opened.graph, pool, pool.inputs[0], scale)
 
 
 def _quantise_weights(
@@ -88,7 +91,7 @@ def _quantise_weights(
 ) -> set[int]:
     node, weight = layer.node, layer.weight
     steps, scales = quantise_weight(weight / gain[:, None])
-    # The bias takes back the shift, and the mean of the weights' rounding error.
+    # Correct the bias for the smoothing's shift, and for the mean error of the rounded weights.
     rounded = steps.sum(2, np.float64) * scales[:, None]
     correction = weight.sum(2) @ ranges.mean - rounded @ (ranges.mean * gain + shift)
     steps = steps.reshape(node.inputs[1].shape) if layer.is_convolution else steps[..., 0].T
@@ -109,24 +112,22 @@ def _smooth(
     if choice.smoothing == "none":
         return scale, gain, shift
     gain, x = np.array(variant.gain), node.inputs[0]
-    if ranges.centre:  # in whole steps, so that zero stays exact
+    if ranges.centre:  # shift by a multiple of the scale, so that zero stays exact
         shift = np.rint(-np.array(ranges.centre) * gain / scale) * scale
-    if earlier := layer.norm or layer.feeder:
+    if earlier := layer.preceding_norm or layer.preceding_convolution:
         for constant, added in zip(earlier.inputs[1:], (0, shift), strict=False):
             constant.values = (constant.values.T * gain + added).T.astype(np.float32)
     elif layer.is_convolution:
-        node.inputs[0] = add_beside(
-            graph, node, "Mul", "smooth", x, _constant(node, "gain", gain[:, None, None])
-        )
+        factor = _constant(node, "gain", gain[:, None, None])
+        node.inputs[0] = add_beside(graph, node, "Mul", "smooth", x, factor)
     else:
-        x = add_beside(graph, node, "Mul", "smooth", x, _constant(node, "gain", gain))
-        node.inputs[0] = add_beside(
-            graph, node, "Add", "centre", x, _constant(node, "shift", shift)
-        )
+        factor, offset = _constant(node, "gain", gain), _constant(node, "shift", shift)
+        x = add_beside(graph, node, "Mul", "smooth", x, factor)
+        node.inputs[0] = add_beside(graph, node, "Add", "centre", x, offset)
     return scale, gain, shift
 
 
-def _round_trip(graph: gs.Graph, node: gs.Node, x: gs.Tensor, scale: np.ndarray) -> gs.Variable:
+def _add_qdq(graph: gs.Graph, node: gs.Node, x: gs.Tensor, scale: np.ndarray) -> gs.Variable:
     constants = _constant(node, "input_scale", scale), _constant(node, "input_zero", np.int8(0))
     steps = add_beside(graph, node, "QuantizeLinear", "q", x, *constants)
     return add_beside(graph, node, "DequantizeLinear", "dq", steps, *constants)

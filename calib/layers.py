@@ -32,7 +32,7 @@ class GraphLayer:
         return values.reshape(*values.shape[:2], -1) if self.is_convolution else values.T[..., None]
 
     @property
-    def norm(self) -> gs.Node | None:
+    def preceding_norm(self) -> gs.Node | None:
         """The LayerNorm that feeds this layer alone, into which a smoothing folds."""
         x = self.node.inputs[0]
         norm = producer(x, "LayerNormalization")
@@ -42,8 +42,8 @@ class GraphLayer:
         return norm if fits else None
 
     @property
-    def feeder(self) -> gs.Node | None:
-        """Likewise a convolution, since a positive gain passes through ReLU and max-pooling."""
+    def preceding_convolution(self) -> gs.Node | None:
+        """As `preceding_norm`, for a convolution. A positive gain passes ReLU and max-pooling."""
         x = self.node.inputs[0]
         while sole_reader(x) and (step := producer(x, "Relu", "MaxPool")):
             x = step.inputs[0]
@@ -52,7 +52,7 @@ class GraphLayer:
 
     @property
     def smooths_for_free(self) -> bool:
-        return self.in_fused_op or self.norm is not None or self.feeder is not None
+        return self.in_fused_op or bool(self.preceding_norm or self.preceding_convolution)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Skip:
     """The other input of an Add that follows a convolution. In INT8, TensorRT fuses the two."""
 
     add: gs.Node
-    at: int
+    at: int  # which of the Add's inputs is the skip connection
     convolution: str
 
     @property
@@ -82,7 +82,7 @@ def open_with_layers(content: bytes) -> tuple[OpenGraph, dict[str, GraphLayer]]:
 
 
 def reads_int8_maps(opened: OpenGraph, node: gs.Node) -> bool:
-    """Whether it is part of a fused op that takes a map in the type that convolutions want it."""
+    """Whether the node is in a fused op that can read the same INT8 map as a convolution."""
     group = opened.groups.get(group_of(node))
     return group is not None and group.kind in ("Tokenizer", "Projector")
 
@@ -95,7 +95,8 @@ def find_skips(graph: gs.Graph, layers: dict[str, GraphLayer]) -> list[Skip]:
         sources = [producer(each, "Conv") if sole_reader(each) else None for each in node.inputs]
         joined = [layers.get(layer_of(each)) if each else None for each in sources]
         work = [each.multiply_adds if each and each.can_be_int8 else 0 for each in joined]
-        main = joined[int(np.argmax(work))]
+        main_at = int(np.argmax(work))
+        main = joined[main_at]
         if main and max(work) and node.inputs[0].shape == node.inputs[1].shape:
-            skips.append(Skip(node, 1 - int(np.argmax(work)), main.name))
+            skips.append(Skip(node, 1 - main_at, main.name))
     return skips

@@ -28,18 +28,13 @@ class Lowered:
 def lower(rewritten: bytes, precision: Precision, calibration: Calibration) -> Lowered:
     opened, layers = open_with_layers(rewritten)
     choices = _checked_choices(opened, layers, calibration, precision)
-    int8 = {name for name, choice in choices.items() if choice.precision == "int8"}
     asked = calibration.choices if precision == "int8" else {}
     asked_fp32 = _fp32_names(opened, {name for name in asked if asked[name].precision == "fp32"})
     keep_fp32 = asked_fp32 | _fp32_names(opened, set(calibration.keep_fp32))
     types: dict[str, Precision] = {
-        name: "int8"
-        if name in int8
-        else "fp32"
-        if precision == "fp32" or name in keep_fp32
-        else "fp16"
-        for name in layers
+        name: "fp32" if precision == "fp32" or name in keep_fp32 else "fp16" for name in layers
     }
+    types |= {name: "int8" for name, choice in choices.items() if choice.precision == "int8"}
     unfused: list[str] = []
     if precision == "fp32":
         opened.groups.clear()
@@ -53,16 +48,14 @@ def lower(rewritten: bytes, precision: Precision, calibration: Calibration) -> L
         for name, each in layers.items()
     ]
     model = close_graph(opened)
-    if any(
-        layer_of(node) in keep_fp32 and group_of(node) not in opened.groups
-        for node in opened.graph.nodes
-    ):
+    outside = (node for node in opened.graph.nodes if group_of(node) not in opened.groups)
+    if any(layer_of(node) in keep_fp32 for node in outside):
         model.metadata_props.add(key=KEEPS_FP32)
     return Lowered(model, summary, unfused)
 
 
 def quantised_only(rewritten: bytes, calibration: Calibration) -> onnx.ModelProto:
-    """INT8 where chosen and FP32 elsewhere: what a search measures, many times over."""
+    """The graph with INT8 where chosen and FP32 elsewhere, for calibration's many trials."""
     opened, layers = open_with_layers(rewritten)
     quantise(opened, layers, calibration)
     prune(opened.graph)
@@ -75,27 +68,26 @@ def _checked_choices(
     if precision != "int8":
         return {}
     choices = {name: each for name, each in calibration.choices.items() if name in layers}
-    takers = {name: key for key, group in opened.groups.items() for name in group.replaces}
+    replaced_by = {name: key for key, group in opened.groups.items() for name in group.replaces}
     for name, choice in calibration.choices.items():
-        if name not in layers and name not in takers:
+        if name not in layers and name not in replaced_by:
             raise TokenrtError(f"The precision file names {name}, which is no layer of this model.")
         if name not in layers and choice.precision != "int8":
-            # A fused op has since merged it into its first layer, which takes the safer choice.
-            inside = [key for key, each in layers.items() if group_of(each.node) == takers[name]]
-            choices |= {
-                key: choice for key in inside[:1] if choices.get(key, choice).precision == "int8"
-            }
+            # A fused op has since merged this layer. Its first layer takes the higher precision.
+            inside = (key for key in layers if group_of(layers[key].node) == replaced_by[name])
+            first = next(inside, None)
+            if first is not None and choices.get(first, choice).precision == "int8":
+                choices[first] = choice
     for name, choice in choices.items():
         ranges = calibration.ranges.get(name)
-        if choice.precision == "int8" and not (
-            ranges and len(ranges.mean) == layers[name].weight.shape[1]
-        ):
+        fits = ranges and len(ranges.mean) == layers[name].weight.shape[1]
+        if choice.precision == "int8" and not fits:
             raise TokenrtError(f"The precision file has no ranges that fit {name}. Give CALIB.")
     return choices
 
 
 def _fp32_names(opened: OpenGraph, keep_fp32: set[str]) -> set[str]:
-    """Stored ranges may name a node that a fused op has since taken in. Then all of it is FP32."""
+    """Stored names may include a node that a fused op has since replaced. Add all of that op."""
     gone = keep_fp32 - set(map(layer_of, opened.graph.nodes))
     groups = {name for name, group in opened.groups.items() if gone.intersection(group.replaces)}
     return keep_fp32 | {layer_of(node) for node in opened.graph.nodes if group_of(node) in groups}
@@ -109,11 +101,11 @@ def _unfuse_overflowing(opened: OpenGraph, keep_fp32: set[str], asked_fp32: set[
         held_in_fp32 = plugins.op_of(group.kind).roles("KEEP_FP32")
         if not asked_fp32.intersection(map(layer_of, members)):
             held_in_fp32 |= plugins.op_of(group.kind).roles("RESCALED")
-        # An FP32 node beside it means that an input or the output overflows.
+        # A neighbour in FP32 means that one of the op's inputs, or its output, overflows.
         neighbours = [*members[-1].outputs[0].outputs, *(n for x in group.inputs for n in x.inputs)]
         stored = [node for node in members if role_of(node) not in held_in_fp32]
-        touching = any(layer_of(node) in keep_fp32 for node in members)
-        if touching and any(layer_of(node) in keep_fp32 for node in (*stored, *neighbours)):
+        has_fp32_member = any(layer_of(node) in keep_fp32 for node in members)
+        if has_fp32_member and any(layer_of(node) in keep_fp32 for node in (*stored, *neighbours)):
             del opened.groups[name]
             unfused.append(name)
     return unfused

@@ -15,10 +15,10 @@ SAMPLE_VALUES = 600_000  # kept for each layer, however many images there are
 
 @dataclass
 class Observed:
-    """One tensor, as (rows, channels)."""
+    """A tensor's statistics for each image and channel, and a sample of its rows."""
 
     tensor: gs.Tensor
-    axis: int
+    axis: int  # of the channels
     lows: list[np.ndarray] = field(default_factory=list)
     highs: list[np.ndarray] = field(default_factory=list)
     means: list[np.ndarray] = field(default_factory=list)

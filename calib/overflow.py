@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+import onnx_graphsurgeon as gs
 from onnx import helper
 
 from tokenrt.backends.cpu import open_session
@@ -15,7 +16,7 @@ LARGEST_SAFE = 65504 / 4  # room for images that were not seen
 
 
 def overflowing_nodes(opened: OpenGraph, images: Iterable[np.ndarray]) -> list[str]:
-    """Those that read or write a value near FP16's limit, in FP32 on these images."""
+    """The nodes that read or write a value near FP16's limit when these images run in FP32."""
     graph = opened.graph
     names = [each.name for node in graph.nodes for each in node.outputs if each.dtype == np.float32]
     model = to_model(graph.nodes, graph.inputs, [])
@@ -31,13 +32,10 @@ def overflowing_nodes(opened: OpenGraph, images: Iterable[np.ndarray]) -> list[s
     if np.isnan(peaks).any():
         raise TokenrtError(f"{names[np.isnan(peaks).argmax()]} is NaN in FP32. Check the weights.")
     large = {name for name, peak in zip(names, peaks, strict=True) if peak > LARGEST_SAFE}
-    return [
-        layer_of(node)
-        for node in graph.nodes
-        if any(
-            each.dtype == np.float32 and np.abs(each.values).max(initial=0) > LARGEST_SAFE
-            if is_constant(each)
-            else each.name in large
-            for each in (*node.inputs, *node.outputs)
-        )
-    ]
+
+    def is_large(tensor: gs.Tensor) -> bool:
+        if not is_constant(tensor):
+            return tensor.name in large
+        return tensor.dtype == np.float32 and np.abs(tensor.values).max(initial=0) > LARGEST_SAFE
+
+    return [layer_of(n) for n in graph.nodes if any(map(is_large, (*n.inputs, *n.outputs)))]

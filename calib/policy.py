@@ -19,18 +19,20 @@ from tokenrt.calib.tolerance import Tolerances
 from tokenrt.result import ResultMaker
 from tokenrt.utils.console import progress, say
 
-QUIET_NOISE = 0.02  # in the logits: no layer falls back to FP16 to get below it
-RUINOUS_NOISE = 0.12  # and any does, to get below this
-# Shares of INT8's saving to spend on accuracy. The small one serves if it leaves a bearable noise,
+# Noise is the RMS error in the logits, as a share of their standard deviation.
+QUIET_NOISE = 0.02  # below this, no more layers fall back to FP16
+RUINOUS_NOISE = 0.12  # above this, layers fall back whatever they cost
+# The shares of INT8's saving that the fallback may cost. The small one is used if it leaves a
+# bearable noise. A segmenter bears more, since noise only moves the edges in its mask.
 SMALL_ALLOWANCE, LARGE_ALLOWANCE = 0.05, 0.15
-BEARABLE_IN_MASKS, BEARABLE_IN_LABELS = 0.08, 0.05  # which in a mask only moves edges
+BEARABLE_IN_MASKS, BEARABLE_IN_LABELS = 0.08, 0.05
 REFINED_LAYERS = 6
-WORTH_WIDENING = 0.7  # the share of the probe's error that wider ranges may leave
-TRIAL_MULTIPLY_ADDS = 4e10  # spent on images for each of the many trials
+WORTH_WIDENING = 0.7  # wider ranges must cut the probe's tolerance to this share of what it was
+TRIAL_MULTIPLY_ADDS = 4e10  # the work in one trial, which sets how many images it runs
 
 
 class Trials:
-    """Runs choices on calibration images, beside FP32."""
+    """Runs choices on calibration images, and compares their logits with FP32's."""
 
     def __init__(self, rewritten: bytes, calibration: Calibration, images: np.ndarray) -> None:
         self.rewritten, self.calibration, self.images = rewritten, calibration, images
@@ -46,9 +48,9 @@ class Trials:
 
 
 def sound_calibration(rewritten: bytes, images: np.ndarray, probe: Tolerances) -> Calibration:
-    """A rough one, whose ranges also cover the probe's images if clipping those would blind it.
+    """A rough calibration, widened to the probe's images if clipping them makes the probe too lax.
 
-    That happens when the images are narrow, such as all taken at night.
+    That happens when the calibration images vary little, such as when all were taken at night.
     """
     calibration = rough_calibration(rewritten, images, probe.images)
     if (tolerance := probe.of_int8(calibration)) <= probe.widest:
@@ -63,7 +65,7 @@ def sound_calibration(rewritten: bytes, images: np.ndarray, probe: Tolerances) -
 def rough_calibration(
     rewritten: bytes, images: np.ndarray, probe_images: Sequence[np.ndarray] | np.ndarray = ()
 ) -> Calibration:
-    """Ranges, with choices made from each layer's own error alone."""
+    """Measure the ranges, and choose each layer's settings from its own output error alone."""
     opened, layers = open_with_layers(rewritten)
     ranges = measure_ranges(rewritten, images)
     worthwhile = Costs(opened, layers).cheapest()
@@ -84,26 +86,24 @@ def calibrate(
     """The default: as much INT8 as agreement with FP32 allows."""
     opened, layers = open_with_layers(rewritten)
     calibration, costs = rank_layers(rewritten, images, probe), Costs(opened, layers)
-    order = by_harm(calibration, costs)
-    trials = Trials(rewritten, calibration, images[: 2 * _trial_count(layers)])
+    order = fallback_order(calibration, costs)
+    trials = Trials(rewritten, calibration, images[: 2 * _images_per_trial(layers)])
 
-    def noise_without(names: list[str]) -> float:
+    def noise_with_fp16(names: list[str]) -> float:
         noise = trials.noise(with_fp16_fallback(calibration.choices, names))
         say(f"  With {len(names)} more layers in FP16, the logits have {noise:.1%} noise.")
         return noise
 
-    def noise_with(count: int) -> float:
-        return noise_without(order[:count])
-
     bearable = BEARABLE_IN_MASKS if trials.reference.ndim == 4 else BEARABLE_IN_LABELS
     for allowance, most_noise in ((SMALL_ALLOWANCE, bearable), (LARGE_ALLOWANCE, RUINOUS_NOISE)):
         cheap = affordable(calibration, costs, allowance)
-        if noise_without(cheap) <= most_noise:
+        if noise_with_fp16(cheap) <= most_noise:
             order = cheap
-            count = fewest(len(order), lambda count: noise_with(count) <= QUIET_NOISE)
+            target = QUIET_NOISE
             break
     else:
-        count = fewest(len(order), lambda count: noise_with(count) <= RUINOUS_NOISE)
+        target = RUINOUS_NOISE
+    count = fewest(len(order), lambda count: noise_with_fp16(order[:count]) <= target)
     calibration = calibration.choosing(with_fp16_fallback(calibration.choices, order[:count]))
     calibration = until_probe_can_tell(rewritten, calibration, probe)
     return replace(calibration, verdict=describe_agreement(rewritten, results, calibration, images))
@@ -112,8 +112,8 @@ def calibrate(
 def until_probe_can_tell(
     rewritten: bytes, calibration: Calibration, probe: Tolerances
 ) -> Calibration:
-    """With as many more layers in FP16 as it takes. Unchanged if only all of them would do."""
-    order = by_harm(calibration, Costs(*open_with_layers(rewritten)))
+    """Move layers to FP16 until the probe can tell a broken engine, unless that takes them all."""
+    order = fallback_order(calibration, Costs(*open_with_layers(rewritten)))
     order = [name for name in order if calibration.choices[name].precision == "int8"]
 
     def falling_back(count: int) -> Calibration:
@@ -127,7 +127,7 @@ def rank_layers(rewritten: bytes, images: np.ndarray, probe: Tolerances) -> Cali
     """Measure what each layer alone does to the logits, and try more settings for the worst."""
     calibration = sound_calibration(rewritten, images, probe)
     layers = open_with_layers(rewritten)[1]
-    trials = Trials(rewritten, calibration, images[: _trial_count(layers)])
+    trials = Trials(rewritten, calibration, images[: _images_per_trial(layers)])
     choices = dict(calibration.choices)
     int8 = [name for name, choice in choices.items() if choice.precision == "int8"]
     noise = {
@@ -145,26 +145,26 @@ def rank_layers(rewritten: bytes, images: np.ndarray, probe: Tolerances) -> Cali
 
 def candidates(layer: GraphLayer, ranges: Ranges) -> list[LayerChoice]:
     """The layer's INT8 settings, best first."""
-    plain = min(ranges.variants["none"].error.values())
+    unsmoothed = min(ranges.variants["none"].error.values())
 
     def cost(choice: LayerChoice) -> float:
         error = ranges.variants[choice.smoothing].error[choice.method]
-        return error * (1 if choice.method == "max" else 1.1)  # clipping hurts more than it shows
+        return error * (1 if choice.method == "max" else 1.1)  # the error understates clipping
 
     options = [
         LayerChoice("int8", method, smoothing) for smoothing in SMOOTHINGS for method in METHODS
     ]
-    if not layer.smooths_for_free:  # it takes a pass of its own, so it must repair real harm
+    if not layer.smooths_for_free:  # smoothing then costs a pass, so it must halve a large error
         options = [
             each
             for each in options
-            if each.smoothing == "none" or (plain > 0.05 and cost(each) < plain / 2)
+            if each.smoothing == "none" or (unsmoothed > 0.05 and cost(each) < unsmoothed / 2)
         ]
     return sorted(options, key=cost)
 
 
-def by_harm(calibration: Calibration, costs: Costs) -> list[str]:
-    """INT8 layers, from the most noise for what FP16 would cost. Noises add as squares."""
+def fallback_order(calibration: Calibration, costs: Costs) -> list[str]:
+    """INT8 layers, by squared noise over the cost of FP16, largest first. Noises add as squares."""
     int8 = set(calibration.sensitivity)
     fastest = costs.of(int8)
     harm = {
@@ -175,11 +175,15 @@ def by_harm(calibration: Calibration, costs: Costs) -> list[str]:
 
 
 def affordable(calibration: Calibration, costs: Costs, allowance: float) -> list[str]:
-    """FP16 fallbacks within a share of INT8's saving. None costs more than its share of noise."""
+    """The layers that can fall back to FP16 for at most `allowance` of INT8's saving.
+
+    A layer is skipped if it costs more than is left, or if its share of the saving is larger than
+    its share of the squared noise.
+    """
     int8, noise = set(calibration.sensitivity), calibration.sensitivity
     saving, all_noise = costs.of(()) - costs.of(int8), sum(each**2 for each in noise.values())
     left, chosen = allowance * saving, []
-    for name in by_harm(calibration, costs):  # one too dear is passed over for cheaper ones
+    for name in fallback_order(calibration, costs):
         price = costs.of(int8 - {name}) - costs.of(int8)
         if price <= left and noise[name] ** 2 * saving >= price * all_noise:
             int8, left = int8 - {name}, left - price
@@ -203,7 +207,6 @@ def fewest(most: int, is_enough: Callable[[int], bool], least: int = 0) -> int:
     return least + 1 + bisect_left(range(least + 1, most), True, key=is_enough)
 
 
-def _trial_count(layers: dict[str, GraphLayer]) -> int:
-    return int(
-        np.clip(TRIAL_MULTIPLY_ADDS // sum(each.multiply_adds for each in layers.values()), 4, 32)
-    )
+def _images_per_trial(layers: dict[str, GraphLayer]) -> int:
+    per_image = sum(each.multiply_adds for each in layers.values())
+    return int(np.clip(TRIAL_MULTIPLY_ADDS // per_image, 4, 32))

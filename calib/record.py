@@ -12,7 +12,7 @@ from tokenrt.types import Precision
 from tokenrt.utils.files import digest, read_text
 
 FORMAT = 1
-# Files of earlier releases have no `edited`, and say so by this verdict. It is stored data.
+# Files from before 0.5 have no `edited` field, and mark an edit with this exact verdict.
 EDITED_BEFORE_0_5 = "The choices were edited; `make report` measures them."
 
 Method = Literal["max", "percentile", "mse"]
@@ -48,17 +48,17 @@ LayerChoices = dict[str, LayerChoice]
 
 class Calibration(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: int = FORMAT
-    weights: str = ""  # the hash of those that it was measured on
-    inputs: str = ""  # the hash of its images and options
-    custom: bool = False  # searched for or edited, and so never dropped without a copy
-    edited: bool = False  # by hand, so the choices outlive measuring the same images again
+    weights: str = ""  # the hash of the weights that the ranges were measured on
+    inputs: str = ""  # the hash of the calibration images and options
+    custom: bool = False  # searched for or edited, so a copy is kept before it is replaced
+    edited: bool = False  # edited by hand, so the choices are kept if the same images are measured
     policy: str = ""  # the hash of the choices that POLICY gave it
     verdict: str = ""
     choices: LayerChoices = {}
     sensitivity: dict[str, float] = {}
     keep_fp32: list[str] = msgspec.field(default=[], name="wide")  # nodes that overflow FP16
     images: list[str] = []
-    searched: list[str] = []  # the images that a search chose on
+    searched: list[str] = []  # the fingerprints of the images that a MAX_DROP search used
     ranges: dict[str, Ranges] = {}
 
     def choosing(self, choices: LayerChoices) -> "Calibration":

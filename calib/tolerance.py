@@ -9,13 +9,14 @@ from tokenrt.calib.lower import lower
 from tokenrt.calib.record import Calibration
 from tokenrt.types import Precision, Size
 
-# (times the measured error, the least). A GPU rounds elsewhere, and may also sum in FP16.
+# (factor, least): a tolerance is the CPU's error times the factor, and no less than the least.
+# The margin is needed because a GPU rounds in other places, and may also sum in FP16.
 MARGINS = {"fp32": (4, 1e-3), "fp16": (4, 0.01), "int8": (1.6, 0.01)}
 WIDEST = 0.3
 
 
 class Tolerances:
-    """For one graph, from the probe's images and their FP32 logits."""
+    """One graph's probe tolerances, from the probe's images and their FP32 logits."""
 
     def __init__(self, rewritten: bytes, images: np.ndarray, logits: np.ndarray) -> None:
         self._rewritten, self.images, self._logits = rewritten, images, logits
@@ -30,7 +31,7 @@ class Tolerances:
         return cls(rewritten, images, logits_of(backend.run, images))
 
     def of_model(self, model: onnx.ModelProto, precision: Precision) -> float:
-        """Infinite if the model overflows."""
+        """The probe's tolerance for this model, which is infinite if the model overflows."""
         logits = logits_of(_backend(model).run, self.images)
         if not np.isfinite(logits).all():
             return np.inf
@@ -43,6 +44,7 @@ class Tolerances:
         return self.of_model(lower(self._rewritten, "int8", calibration).model, "int8")
 
     def can_tell(self, calibration: Calibration) -> bool:
+        """Whether the INT8 tolerance is tight enough that a broken engine would fail the probe."""
         return self.of_int8(calibration) <= self.widest
 
 

@@ -1,6 +1,7 @@
 """A graph with its fused ops opened into groups of standard nodes, and closed again.
 
 Calibration works on the open form, so a layer is quantised by one piece of code wherever it is.
+A node in a group is named `layer@group/role`, where `layer` may be empty.
 """
 
 from collections.abc import Iterator
@@ -33,17 +34,9 @@ class OpenGraph:
 
     @contextmanager
     def rewiring(self) -> Iterator[None]:
-        """Keeps each group's list of inputs true while the nodes that feed it are replaced."""
+        """Keep each group's list of inputs up to date while the nodes that feed it are replaced."""
         readers = {
-            name: [
-                next(
-                    (node, at)
-                    for node in tensor.outputs
-                    for at, each in enumerate(node.inputs)
-                    if each is tensor and group_of(node) == name
-                )
-                for tensor in group.inputs
-            ]
+            name: [_reader_in(name, tensor) for tensor in group.inputs]
             for name, group in self.groups.items()
         }
         yield
@@ -85,6 +78,12 @@ def group_of(node: gs.Node | onnx.NodeProto) -> str:
 
 def role_of(node: gs.Node | onnx.NodeProto) -> str:
     return str(node.name.partition("/")[2])
+
+
+def _reader_in(group: str, tensor: gs.Tensor) -> tuple[gs.Node, int]:
+    """A node of the group that reads `tensor`, and which of its inputs that is."""
+    node = next(each for each in tensor.outputs if group_of(each) == group)
+    return node, next(at for at, each in enumerate(node.inputs) if each is tensor)
 
 
 def add_beside(
@@ -163,6 +162,7 @@ def _outline(
     members: list[onnx.NodeProto],
     constants: dict[str, onnx.TensorProto],
 ) -> onnx.NodeProto:
+    """Add the group's function to the model, and return the node that calls it."""
     read = sorted({each for node in members for each in node.input if each in constants})
     # Shapes and zero points belong to the definition; the kernels take all the rest.
     fixed = [
@@ -171,26 +171,24 @@ def _outline(
         if constants[each].data_type == onnx.TensorProto.INT64 or each.endswith("_zero")
     ]
     variables = [tensor.name for tensor in group.inputs]
-    inputs, output = (
-        [*variables, *(each for each in read if each not in fixed)],
-        members[-1].output[0],
-    )
+    inputs = variables + [each for each in read if each not in fixed]
+    output = members[-1].output[0]
     boundary = {each: f"input{at}" for at, each in enumerate(variables)} | {output: "output"}
 
-    def inner(names: Any) -> list[str]:
+    def local_names(names: Any) -> list[str]:
         return [boundary.get(each, each.removeprefix(f"{name}/")) for each in names]
 
     body = [
         helper.make_node("Constant", [], [local], f"@{local}", value=constants[each])
-        for each, local in zip(fixed, inner(fixed), strict=True)
+        for each, local in zip(fixed, local_names(fixed), strict=True)
     ]
     for node in members:
-        node.input[:], node.output[:] = inner(node.input), inner(node.output)
+        node.input[:], node.output[:] = local_names(node.input), local_names(node.output)
         node.name = node.name.replace(f"@{name}/", "@")
     function = helper.make_function(
         DOMAIN,
         group.kind,
-        inner(inputs),
+        local_names(inputs),
         ["output"],
         [*body, *members],
         model.opset_import,

@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-LAYOUT_OPS = {"Reshape", "Transpose"}  # the canonical forms of all that only moves a whole tensor
+LAYOUT_OPS = {"Reshape", "Transpose"}  # the canonical forms of ops that only rearrange a tensor
 
 
 def is_constant(tensor: gs.Tensor) -> bool:
     return isinstance(tensor, gs.Constant)
+
+
+def is_among(tensor: gs.Tensor, tensors: Sequence[gs.Tensor]) -> bool:
+    return any(tensor is each for each in tensors)
 
 
 def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
@@ -19,13 +23,14 @@ def producer(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
 
 
 def source(tensor: gs.Tensor, through: set[str] = LAYOUT_OPS) -> gs.Tensor:
+    """The tensor that is reached by walking back over the ops in `through`."""
     while node := producer(tensor, *through):
         tensor = node.inputs[0]
     return tensor
 
 
 def sole_reader(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
-    """A graph's output has readers that are not seen, so its name marks it."""
+    """The only node that reads `tensor`, if any. The graph's output, `logits`, never has one."""
     if len(tensor.outputs) != 1 or tensor.name == "logits":
         return None
     return tensor.outputs[0] if not ops or tensor.outputs[0].op in ops else None
@@ -46,7 +51,7 @@ def epsilon_of(norm: gs.Node) -> float:
 
 
 def affine(node: gs.Node | None) -> tuple[gs.Tensor, np.ndarray, np.ndarray] | None:
-    """A node as (input, gain, shift) along one axis, if it is that."""
+    """(input, gain, shift), if the node computes `input * gain + shift` along one axis."""
     if node is None:
         return None
     if node.op == "BatchNormalization" and all(map(is_constant, node.inputs[1:])):
@@ -76,12 +81,16 @@ def integers(*values: int) -> np.ndarray:
     return np.array(values, np.int64)
 
 
+def replace_input(reader: gs.Node, old: gs.Tensor, new: gs.Tensor) -> None:
+    reader.inputs = [new if each is old else each for each in reader.inputs]
+
+
 def replace_tensor(graph: gs.Graph, old: gs.Tensor, new: gs.Tensor) -> None:
-    """All that read `old` now read `new`."""
+    """Make every reader of `old` read `new`. If `old` is a graph output, `new` takes its name."""
     if new.shape is None:  # its readers may be looked at before shapes are inferred again
         new.dtype, new.shape = old.dtype, old.shape
     for node in list(old.outputs):
-        node.inputs = [new if each is old else each for each in node.inputs]
+        replace_input(node, old, new)
     for at, output in enumerate(graph.outputs):
         if output is old:
             old.name, new.name = f"{old.name}:replaced", old.name
@@ -102,12 +111,12 @@ def prune(graph: gs.Graph) -> None:
 
 
 def nodes_between(sources: Sequence[gs.Tensor], output: gs.Tensor) -> list[gs.Node]:
-    """All that `output` is computed by, back to `sources` or to the graph's input."""
+    """The nodes that compute `output` from `sources` or from the graph's input, in order."""
     nodes: dict[int, gs.Node] = {}
     stack = [output]
     while stack:
         tensor = stack.pop()
-        node = None if any(tensor is each for each in sources) else producer(tensor)
+        node = None if is_among(tensor, sources) else producer(tensor)
         if node is not None and id(node) not in nodes:
             nodes[id(node)] = node
             stack += node.inputs
@@ -115,7 +124,7 @@ def nodes_between(sources: Sequence[gs.Tensor], output: gs.Tensor) -> list[gs.No
 
 
 def in_order(nodes: Sequence[gs.Node]) -> Iterator[gs.Node]:
-    """Each node after its inputs, and otherwise as given: names are numbered in this order."""
+    """A topological sort that otherwise keeps the given order, since names are numbered in it."""
     waiting = {id(node) for node in nodes}
     stack = list(reversed(nodes))
     while stack:

@@ -17,7 +17,7 @@ def to_model(
     outputs: Sequence[gs.Tensor],
     weights: bool = True,
 ) -> onnx.ModelProto:
-    """Some of a graph as a model. Without `weights`, large constants are only declared."""
+    """Some nodes of a graph as a model. Without `weights`, large constants are only declared."""
     constants = {each.name: each for node in nodes for each in node.inputs if is_constant(each)}
     stored = {name: each for name, each in constants.items() if weights or np.prod(each.shape) < 9}
     declared = [*inputs, *(each for name, each in constants.items() if name not in stored)]

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from tokenrt import plugins
 from tokenrt.backends.cpu import open_session
 from tokenrt.graphs.groups import Definition, Group, OpenGraph, group_of, layer_of
-from tokenrt.graphs.nodes import LAYOUT_OPS, lengths, nodes_between, prune, replace_tensor
+from tokenrt.graphs.nodes import LAYOUT_OPS, is_among, lengths, nodes_between, prune, replace_tensor
 from tokenrt.graphs.protos import infer_shapes, to_model
 from tokenrt.plugins.matching import PICKS, Match, NearMissError
 
@@ -27,11 +27,11 @@ class Miss:
 @dataclass
 class Findings:
     matched: Counter[str] = field(default_factory=Counter)
-    misses: dict[str, Miss] = field(default_factory=dict)  # by the node that each was found from
+    misses: dict[str, Miss] = field(default_factory=dict)  # by the node where the pattern started
 
     @property
     def notes(self) -> list[str]:
-        """The counts, and then one note for all that stay native for the same reason."""
+        """A note with the counts, and then one for each reason that subgraphs stayed native."""
         counts = ", ".join(f"{count} {kind}" for kind, count in self.matched.items())
         notes = [f"Matched: {counts or 'no fused op'}."]
         for miss, count in Counter(self.misses.values()).items():
@@ -61,7 +61,7 @@ def fuse(graph: gs.Graph) -> tuple[OpenGraph, Findings]:
                 continue
             _replace(opened, match, name, group, output)
             findings.matched[kind] += 1
-    left = {node.name for node in graph.nodes}  # a later pattern may have taken it after all
+    left = {node.name for node in graph.nodes}  # a later pattern may have fused a missed node
     findings.misses = {name: each for name, each in findings.misses.items() if name in left}
     return opened, findings
 
@@ -78,13 +78,13 @@ def _checked_definition(graph: gs.Graph, match: Match, name: str) -> tuple[Group
     old = nodes_between(match.sources, match.output)
     group, output = match.define(Definition(graph, name))
     new = nodes_between(match.sources, output)
-    others = [each for each in graph.inputs if not any(each is x for x in match.sources)]
-    if any(x is each for node in (*old, *new) for x in node.inputs for each in others):
+    others = [each for each in graph.inputs if not is_among(each, match.sources)]
+    if any(is_among(x, others) for node in (*old, *new) for x in node.inputs):
         raise NearMissError("it also depends on other tensors")
     inside = {id(node) for node in (*old, *new)}
     for tensor in (each for node in old for each in node.outputs):
         outside = any(id(each) not in inside for each in tensor.outputs)
-        read = outside or any(tensor is each for each in graph.outputs)
+        read = outside or is_among(tensor, graph.outputs)
         if read and tensor is not match.output and not _is_view_of(tensor, match.sources):
             raise NearMissError(
                 "another layer also reads a value from inside it",
@@ -103,12 +103,12 @@ def _replace(opened: OpenGraph, match: Match, name: str, group: Group, output: g
     opened.groups[name] = group
     prune(opened.graph)
     if any(each.shape is None for each in group.inputs) or not group_of(output.inputs[0]):
-        infer_shapes(opened.graph)  # later patterns may look at its nodes that are outside it
+        infer_shapes(opened.graph)  # later patterns may read the new nodes outside the group
 
 
 def _is_view_of(tensor: gs.Tensor, sources: Sequence[gs.Tensor]) -> bool:
     """A slice or a reshape of an input costs nothing to keep for its other reader."""
-    while not any(tensor is each for each in sources):
+    while not is_among(tensor, sources):
         if not tensor.inputs or tensor.inputs[0].op not in LAYOUT_OPS | PICKS:
             return False
         tensor = tensor.inputs[0].inputs[0]
@@ -118,18 +118,17 @@ def _is_view_of(tensor: gs.Tensor, sources: Sequence[gs.Tensor]) -> bool:
 def _compare(
     match: Match, versions: tuple[list[gs.Node], list[gs.Node]], output: gs.Tensor, batch: int
 ) -> None:
+    """Run the old nodes and the new ones on random inputs, and raise if their results differ."""
     random = np.random.default_rng(0)
     sources = {each.name: each for each in match.sources}
-    feeds = {}
+    feeds: dict[str, np.ndarray] = {}
     for name, tensor in sources.items():
         pairs = zip(lengths(tensor), tensor.shape, strict=True)
         shape = [length * (1 if isinstance(axis, int) else batch) for length, axis in pairs]
-        is_pixels = tensor.dtype == np.uint8
-        feeds[name] = (
-            random.integers(0, 256, shape, np.uint8)
-            if is_pixels
-            else random.standard_normal(shape, np.float32)
-        )
+        if tensor.dtype == np.uint8:
+            feeds[name] = random.integers(0, 256, shape, np.uint8)
+        else:
+            feeds[name] = random.standard_normal(shape, np.float32)
     results = []
     for nodes, last in zip(versions, (match.output, output), strict=True):
         model = to_model(nodes, list(sources.values()), [gs.Variable(last.name)])

@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import onnx_graphsurgeon as gs
 
 from tokenrt.graphs.canonical import arithmetic, composites, layout
 from tokenrt.graphs.canonical.shapes import freeze_shapes
 from tokenrt.graphs.groups import group_of
-from tokenrt.graphs.nodes import is_constant, prune
+from tokenrt.graphs.nodes import is_among, is_constant, prune
 from tokenrt.graphs.protos import infer_shapes
 
 Rule = Callable[[gs.Graph, gs.Node], bool]
@@ -25,7 +26,7 @@ def canonicalise(graph: gs.Graph) -> None:
 
 
 def simplify(graph: gs.Graph, rules: Sequence[Rule] = RULES) -> None:
-    """Apply the rules outside fused ops until none fits. A rule returns whether it did."""
+    """Apply the rules outside fused ops until none applies. A rule returns whether it applied."""
     changed = True
     while changed:
         changed = False
@@ -48,9 +49,7 @@ def _name_nodes(graph: gs.Graph) -> None:
         if len(parts) > 1 and parts[-1] in ("Conv", "MatMul", "Gemm"):
             parts.pop()
         # A Sequential's children repeat its name: /layer1/layer1.0/conv1.
-        parts = [
-            a for a, b in zip(parts, [*parts[1:], ""], strict=False) if not b.startswith(a + ".")
-        ]
+        parts = [a for a, b in pairwise([*parts, ""]) if not b.startswith(a + ".")]
         name = ".".join(parts) or node.op
         while taken[name]:
             taken[name] += 1
@@ -58,7 +57,7 @@ def _name_nodes(graph: gs.Graph) -> None:
         taken[name] += 1
         node.name = name
         for at, tensor in enumerate(node.outputs):
-            if tensor.name and not any(tensor is each for each in graph.outputs):
+            if tensor.name and not is_among(tensor, graph.outputs):
                 tensor.name = f"{name}:{at}"
         node.inputs = [
             gs.Constant(f"{name}.{at}", each.values) if is_constant(each) else each

@@ -47,23 +47,18 @@ def einsum_to_matmul(graph: gs.Graph, node: gs.Node) -> bool:
     if not shared and not isinstance(size[out[0]], int):  # one side is the same for all images
         rows, columns = ([axis for axis in side if axis != out[0]] for side in (rows, columns))
         shared = [out[0]]
+    # Each operand's axes, grouped as MatMul wants them: the batch axes, then the matrix's two.
     plans = [
-        ([axis for axis in shared if axis in axes], first, second)
-        for axes, first, second in ((left, rows, summed), (right, summed, columns))
+        (left, [axis for axis in shared if axis in left], rows, summed),
+        (right, [axis for axis in shared if axis in right], summed, columns),
     ]
-    if (
-        not summed
-        or not all(isinstance(size[axis], int) for axis in (*rows, *summed, *columns))
-        or any(
-            sorted(chain(*plan)) != sorted(axes)
-            for plan, axes in zip(plans, (left, right), strict=True)
-        )
-    ):
+    is_static = all(isinstance(size[axis], int) for axis in (*rows, *summed, *columns))
+    places_all_axes = all(sorted(chain(*groups)) == sorted(axes) for axes, *groups in plans)
+    if not (summed and is_static and places_all_axes):
         return False
     sides = []
-    for at, (tensor, axes, (lead, *groups)) in enumerate(
-        zip(node.inputs, (left, right), plans, strict=True)
-    ):
+    for at, (axes, lead, *groups) in enumerate(plans):
+        tensor = node.inputs[at]
         order = [axes.index(axis) for axis in chain(lead, *groups)]
         merged = [int(np.prod([size[axis] for axis in group])) for group in groups]
         if is_constant(tensor):
@@ -112,7 +107,7 @@ def fold_into_convolution(graph: gs.Graph, node: gs.Node) -> bool:
 
 
 def fold_into_matmul(graph: gs.Graph, node: gs.Node) -> bool:
-    """A scalar factor, or a second matrix when the two are no larger as one."""
+    """A scalar factor after a MatMul, or a second matrix if merging the two adds no weights."""
     operand = constant_operand(node) if node.op in ("Mul", "MatMul") else None
     first = _foldable(operand[0], "MatMul") if operand else None
     if operand is None or first is None or len(first.inputs[1].shape) != 2:
@@ -120,11 +115,9 @@ def fold_into_matmul(graph: gs.Graph, node: gs.Node) -> bool:
     weight, value = first.inputs[1].values, operand[1]
     if node.op == "Mul" and value.size == 1 and lengths(node.outputs[0]) == lengths(operand[0]):
         weight = weight * value.item()
-    elif (
-        node.op == "MatMul"
-        and value.ndim == 2
-        and len(weight) * value.shape[1] <= weight.size + value.size
-    ):
+    elif node.op == "MatMul" and value.ndim == 2:
+        if len(weight) * value.shape[1] > weight.size + value.size:
+            return False
         weight = weight @ value
         first.outputs[0].shape = node.outputs[0].shape
     else:

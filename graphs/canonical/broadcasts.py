@@ -13,15 +13,12 @@ def broadcast_in_place_of_repeat(graph: gs.Graph, node: gs.Node) -> bool:
         repeat = producer(tensor, "Expand", "Tile")
         if repeat is None or not is_constant(repeat.inputs[0]) or is_constant(other):
             continue
-        # What a softmax mixes are learned tokens, which fused ops take for each image.
+        # A constant that a softmax weights is learned tokens. Fused ops need those for each image.
         if producer(source(other), "Softmax"):
             continue
         values = repeat.inputs[0].values
-        if (
-            values.shape == tuple(lengths(tensor))
-            and other.shape[:1] == tensor.shape[:1]
-            and len(other.shape) == values.ndim
-        ):
+        has_batch = other.shape[:1] == tensor.shape[:1] and len(other.shape) == values.ndim
+        if has_batch and values.shape == tuple(lengths(tensor)):
             node.inputs[at] = gs.Constant(f"{node.name}.{at}", values)
             return True
     return False

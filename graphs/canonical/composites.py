@@ -1,4 +1,4 @@
-"""Rules that put GELU and LayerNorm back together. Apart, LayerNorm overflows in FP16."""
+"""Rules that rebuild GELU and LayerNorm from their parts. In parts, LayerNorm overflows in FP16."""
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -21,12 +21,12 @@ def join_gelu(graph: gs.Graph, node: gs.Node) -> bool:
     add = sole_reader(node.outputs[0], "Add")
     if x is None or add is None or not _is_near(add, 1):
         return False
-    y, halves, inputs = add.outputs[0], 0, 0
+    y, halves, inputs = add.outputs[0], 0, 0  # how many factors of 0.5 and of x have been seen
     while (halves, inputs) != (1, 1):
         product = sole_reader(y, "Mul")
         if product is None:
             return False
-        other = product.inputs[product.inputs[0] is y]
+        other = product.inputs[1 if product.inputs[0] is y else 0]
         is_half_x = _scaled_by(producer(other), 0.5) is x
         if not (other is x or is_half_x or _is_near(product, 0.5)):
             return False
@@ -48,7 +48,7 @@ def join_layer_norm(graph: gs.Graph, node: gs.Node) -> bool:
     square = squares and producer(squares, "Pow", "Mul")
     if _mean_of(centre.inputs[1]) is not x or not square:
         return False
-    twin = producer(square.inputs[0], "Sub")
+    twin = producer(square.inputs[0], "Sub")  # the variance may have its own `x - mean`
     is_square = _is_near(square, 2) if square.op == "Pow" else square.inputs[0] is square.inputs[1]
     if not is_square or not twin or twin.inputs[0] is not x or _mean_of(twin.inputs[1]) is not x:
         return False
@@ -58,15 +58,9 @@ def join_layer_norm(graph: gs.Graph, node: gs.Node) -> bool:
         after = sole_reader(y, op)
         if after and (found := constant_operand(after)) and found[1].shape == (width,):
             parameters[at], y = found[1], after.outputs[0]
-    whole = add_node(
-        graph,
-        "LayerNormalization",
-        f"{node.name}.norm",
-        [x, *parameters],
-        axis=-1,
-        epsilon=operand[1].item(),
-    )
-    replace_tensor(graph, y, whole)
+    name, epsilon = f"{node.name}.norm", operand[1].item()
+    norm = add_node(graph, "LayerNormalization", name, [x, *parameters], axis=-1, epsilon=epsilon)
+    replace_tensor(graph, y, norm)
     return True
 
 

@@ -1,10 +1,11 @@
-"""What someone's graph ends in, and the way from there back to logits."""
+"""Finds what an imported graph's output holds, and recovers logits from it."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from onnx import TensorProto
 
 from tokenrt.errors import TokenrtError
 from tokenrt.graphs.nodes import (
@@ -35,7 +36,7 @@ class Ending:
     """How the file's own output is to be read."""
 
     kind: Kind = "logits"
-    scale: float = 1.0  # it is this many times a probability or an index
+    scale: float = 1.0  # the output is a probability or an index times this
     classes_last: bool = False
 
     def arranged(self, output: np.ndarray) -> np.ndarray:
@@ -49,9 +50,9 @@ class Ending:
 
 
 def to_scores(graph: gs.Graph, sample: np.ndarray) -> tuple[gs.Tensor, Ending]:
-    """Logits, with the classes on axis 1, from the graph's output, of which `sample` is some.
+    """Logits with the classes on axis 1, and how to read the output. `sample` is one such output.
 
-    Those of a map need only rank its classes, with 0 between yes and no.
+    A map's logits need only rank its classes, and be 0 at the threshold between yes and no.
     """
     output = graph.outputs[0]
     last, scale, is_clipped = _origin(output)
@@ -75,20 +76,21 @@ def to_scores(graph: gs.Graph, sample: np.ndarray) -> tuple[gs.Tensor, Ending]:
             )
         return _arranged(graph, output, ending), ending
     is_map, sum_is_one = values.ndim == 4, np.allclose(values.sum(1), 1, atol=SLACK)
-    is_choice = op != "Sigmoid" and (sum_is_one or (is_map and op != "HardSigmoid"))
-    kind: Kind = (
-        "probabilities" if is_choice and values.shape[1] > 1 else "independent probabilities"
-    )
+    is_exclusive = op != "Sigmoid" and (sum_is_one or (is_map and op != "HardSigmoid"))
+    is_choice = is_exclusive and values.shape[1] > 1
+    kind: Kind = "probabilities" if is_choice else "independent probabilities"
     ending = replace(ending, kind=kind, scale=scale)
-    if (logits := _without_activation(graph, output)) is not output or _origin(output)[
-        0
-    ] is not last:
+    logits = _without_activation(graph, output)
+    if logits is not output or _origin(output)[0] is not last:  # an activation was removed
         return _arranged(graph, logits, ending), ending
     return _from_probabilities(graph, _arranged(graph, output, ending), ending, is_map), ending
 
 
 def _origin(tensor: gs.Tensor) -> tuple[gs.Node | None, float, bool]:
-    """The node that gave a tensor its meaning; a factor since; and whether it was cut off at 0."""
+    """Walk back over CARRIERS and scalar factors above 1.
+
+    Returns the node that is reached, the factors' product, and whether a Clip cut off negatives.
+    """
     scale, is_clipped = 1.0, False
     while node := producer(tensor):
         operand = constant_operand(node) if node.op == "Mul" else None
@@ -112,7 +114,7 @@ def _is_linear(tensor: gs.Tensor) -> bool:
 
 
 def _without_activation(graph: gs.Graph, tensor: gs.Tensor) -> gs.Tensor:
-    """If nothing but changes of layout follow it."""
+    """Remove the final activation, if only changes of layout follow it."""
     if not (last := producer(source(tensor), *ACTIVATIONS)):
         return tensor
     if last.outputs[0] is tensor:
@@ -132,13 +134,13 @@ def _before_indices(graph: gs.Graph, last: gs.Node) -> gs.Tensor:
         raise TokenrtError(
             "The graph ends in several yes-or-no answers. Export it without that step."
         )
-    return _shaped(graph, "Sub", "result.above", [x, limit.values.reshape(())])
+    return _add_shaped(graph, "Sub", "result.above", [x, limit.values.reshape(())])
 
 
 def _from_probabilities(graph: gs.Graph, x: gs.Tensor, ending: Ending, is_map: bool) -> gs.Tensor:
     def node(op: str, role: str, *inputs: gs.Tensor | float) -> gs.Tensor:
         given = [np.array(each, np.float32) if isinstance(each, float) else each for each in inputs]
-        return _shaped(graph, op, f"result.{role}", given)
+        return _add_shaped(graph, op, f"result.{role}", given)
 
     x = x if ending.scale == 1 else node("Mul", "unscaled", x, 1 / ending.scale)
     if ending.kind == "probabilities":
@@ -152,30 +154,35 @@ def _from_probabilities(graph: gs.Graph, x: gs.Tensor, ending: Ending, is_map: b
 
 
 def _has_classes_last(graph: gs.Graph, tensor: gs.Tensor) -> bool:
-    """A map's sides are the input's over one stride, which shows where its classes are."""
-    shape, size = lengths(tensor), graph.inputs[0].shape[1:3]
+    """A map has the input's aspect ratio, which shows which axes are its height and width."""
+    shape = lengths(tensor)
     if len(shape) != 4 or shape[2:] == [1, 1]:
         return False
-    last, first = (
-        abs(np.log(np.divide(*np.divide(size, sides)))) for sides in (shape[1:3], shape[2:])
-    )
-    return bool(last < first - 0.1)
+    return _aspect_error(graph, shape[1:3]) < _aspect_error(graph, shape[2:]) - 0.1
+
+
+def _aspect_error(graph: gs.Graph, sides: list[int]) -> float:
+    """How far the aspect ratio of (height, width) is from the input's, as a logarithm."""
+    down, across = np.divide(graph.inputs[0].shape[1:3], sides)
+    return float(abs(np.log(down / across)))
 
 
 def _arranged(graph: gs.Graph, x: gs.Tensor, ending: Ending) -> gs.Tensor:
     """`Ending.arranged`, as nodes."""
-    shape, size = lengths(x), graph.inputs[0].shape[1:3]
+    shape = lengths(x)
     if x.dtype != np.float32:
-        x = _shaped(graph, "Cast", "result.float", [x], to=1)
+        x = _add_shaped(graph, "Cast", "result.float", [x], to=TensorProto.FLOAT)
     if ending.classes_last:
-        return _shaped(graph, "Transpose", "result.channels_first", [x], perm=[0, 3, 1, 2])
+        return _add_shaped(graph, "Transpose", "result.channels_first", [x], perm=[0, 3, 1, 2])
     is_map = len(shape) == 3 and min(shape[1:]) > 1
-    if len(shape) == 1 or (is_map and abs(np.log(np.divide(*np.divide(size, shape[1:])))) < 0.1):
-        return _shaped(graph, "Reshape", "result.one_channel", [x, integers(-1, 1, *shape[1:])])
+    if len(shape) == 1 or (is_map and _aspect_error(graph, shape[1:]) < 0.1):
+        return _add_shaped(graph, "Reshape", "result.one_channel", [x, integers(-1, 1, *shape[1:])])
     return x
 
 
-def _shaped(graph: gs.Graph, op: str, name: str, inputs: list, **attributes: object) -> gs.Tensor:
+def _add_shaped(
+    graph: gs.Graph, op: str, name: str, inputs: list, **attributes: object
+) -> gs.Tensor:
     output = add_node(graph, op, name, inputs, **attributes)
     infer_shapes(graph)
     return output

@@ -29,13 +29,13 @@ MOST_MASK_CLASSES = 255
 def take_pixels(
     graph: gs.Graph, mean: Sequence[float], std: Sequence[float], is_bgr: bool = False
 ) -> None:
-    """`mean` and `std` are in RGB order. `is_bgr` if the graph's own channels are not."""
+    """Make the input BGR uint8. `mean` and `std` are RGB; `is_bgr` says that the graph took BGR."""
     (normalised,) = graph.inputs
     channels_first = normalised.shape[1] == 3
     batch, *size = np.delete(np.array(normalised.shape, object), 1 if channels_first else 3)
     images = gs.Variable("images", np.uint8, [batch, *size, 3])
     for reader in [each for each in normalised.outputs if each.op == "Shape"]:
-        if reader.name.endswith(".shape"):  # ours, which reads only the batch
+        if reader.name.endswith(".shape"):  # added by `freeze_shapes`, to read only the batch
             reader.inputs = [images]
     by_channel = (3, 1, 1) if channels_first else (3,)
     offset, spread = (
@@ -80,7 +80,7 @@ def own_scaling(graph: gs.Graph) -> tuple[np.ndarray, np.ndarray]:
 def give_results(
     graph: gs.Graph, scores: gs.Tensor, task: Task | None, ending: Ending
 ) -> tuple[Task, int]:
-    """`scores` become the outputs. Returns the task, as their shape shows it, and the classes."""
+    """Make the outputs from `scores`. Returns the task that their shape shows, and the classes."""
     graph.outputs[0].name = "network:scores"
     shape = lengths(scores)
     is_map = len(shape) == 4 and shape[2] * shape[3] > 1
@@ -93,7 +93,7 @@ def give_results(
     if shape[1] == 1:  # one logit: the odds of the second class
         halves = np.array([-0.5, 0.5], np.float32).reshape(2, *[1] * (len(shape) - 2))
         scores, shape[1] = add_node(graph, "Mul", "result.two_classes", [scores, halves]), 2
-    elif is_map and ending.kind == "independent probabilities":  # a last class, for none of them
+    elif is_map and ending.kind == "independent probabilities":  # add a last class for "none"
         pads = integers(0, 0, 0, 0, 0, 1, 0, 0)
         scores, shape[1] = add_node(graph, "Pad", "result.none", [scores, pads]), shape[1] + 1
     graph.outputs = [scores]
@@ -104,9 +104,8 @@ def give_results(
             )
         graph.outputs = _logits_and_mask(graph, scores, shape[2:], ending)
     elif len(shape) > 2:
-        graph.outputs = [
-            add_node(graph, "Reshape", "result.flat", [scores, integers(-1, shape[1])])
-        ]
+        flat = add_node(graph, "Reshape", "result.flat", [scores, integers(-1, shape[1])])
+        graph.outputs = [flat]
     graph.outputs[0].name = "logits"
     prune(graph)
     infer_shapes(graph)
@@ -116,12 +115,10 @@ def give_results(
 def _logits_and_mask(
     graph: gs.Graph, scores: gs.Tensor, size: list[int], ending: Ending
 ) -> list[gs.Tensor]:
-    """The logits leave before they are enlarged: only the probe reads them."""
+    """The logits are output before they are upsampled, since only the probe reads them."""
     resize = producer(scores, "Resize")
-    logits, zoom = (
-        resize.inputs[0] if resize else scores,
-        np.divide(graph.inputs[0].shape[1:3], size),
-    )
+    logits = resize.inputs[0] if resize else scores
+    zoom = np.divide(graph.inputs[0].shape[1:3], size)
     if (zoom > 1).all() and not (zoom % 1).any() and ending.kind != "class indices":
         inputs = [scores, gs.Variable.empty(), np.array([1, 1, *zoom], np.float32)]
         scores = add_node(graph, "Resize", "result.enlarge", inputs, mode="linear")

@@ -7,7 +7,7 @@ from tokenrt.graphs.groups import group_of
 from tokenrt.graphs.nodes import integers, is_constant, producer, replace_tensor, sole_reader
 
 
-def drop_idle(graph: gs.Graph, node: gs.Node) -> bool:
+def drop_no_op(graph: gs.Graph, node: gs.Node) -> bool:
     if not node.inputs or len(node.outputs) > 1:
         return False
     x, y = node.inputs[0], node.outputs[0]
@@ -17,16 +17,16 @@ def drop_idle(graph: gs.Graph, node: gs.Node) -> bool:
         and len(node.inputs) > 4
         and (not is_constant(node.inputs[4]) or (node.inputs[4].values < 0).any())
     )
-    idle = (
+    is_no_op = (
         node.op in ("Identity", "Dropout")
         or (node.op in ("Cast", "CastLike") and x.dtype == y.dtype)
         or (node.op in ("Reshape", "Expand", "Slice", "Split") and same_shape and not backwards)
         or (node.op == "Concat" and len(node.inputs) == 1)
         or (node.op == "Transpose" and _order(node) == sorted(_order(node)))
     )
-    if idle:
+    if is_no_op:
         replace_tensor(graph, y, x)
-    return bool(idle)
+    return bool(is_no_op)
 
 
 def only_element_to_reshape(graph: gs.Graph, node: gs.Node) -> bool:
@@ -34,12 +34,9 @@ def only_element_to_reshape(graph: gs.Graph, node: gs.Node) -> bool:
     if node.op != "Gather" or not is_constant(node.inputs[1]) or node.inputs[1].values.size != 1:
         return False
     x, axis = node.inputs[0], node.attrs.get("axis", 0)
-    if (
-        x.dtype != np.float32
-        or axis < 1
-        or x.shape[axis] != 1
-        or not all(isinstance(each, int) for each in x.shape[1:])
-    ):
+    if x.dtype != np.float32 or axis < 1 or x.shape[axis] != 1:
+        return False
+    if not all(isinstance(each, int) for each in x.shape[1:]):
         return False
     node.op, node.attrs = "Reshape", {}
     node.inputs[1] = gs.Constant(f"{node.name}.1", integers(-1, *node.outputs[0].shape[1:]))
@@ -67,20 +64,20 @@ def merge_reshapes(graph: gs.Graph, node: gs.Node) -> bool:
     return True
 
 
-def merge_twins(graph: gs.Graph, node: gs.Node) -> bool:
+def merge_duplicates(graph: gs.Graph, node: gs.Node) -> bool:
     """Two equal slices or views of one tensor become one."""
     if node.op not in ("Slice", "Reshape", "Transpose") or sole_reader(node.inputs[0]):
         return False
     for twin in node.inputs[0].outputs:
         if twin is node:
             break
-        if not group_of(twin) and twin.outputs[0].outputs and _recipe(twin) == _recipe(node):
+        if not group_of(twin) and twin.outputs[0].outputs and _signature(twin) == _signature(node):
             replace_tensor(graph, node.outputs[0], twin.outputs[0])
             return True
     return False
 
 
-def _recipe(node: gs.Node) -> tuple[object, ...]:
+def _signature(node: gs.Node) -> tuple[object, ...]:
     inputs = (each.values.tobytes() if is_constant(each) else each.name for each in node.inputs)
     return (node.op, dict(node.attrs), *inputs)
 
@@ -91,4 +88,4 @@ def _order(transpose: gs.Node) -> list[int]:
     return list(reversed(range(len(transpose.inputs[0].shape))))
 
 
-RULES = (drop_idle, only_element_to_reshape, merge_transposes, merge_reshapes, merge_twins)
+RULES = (drop_no_op, only_element_to_reshape, merge_transposes, merge_reshapes, merge_duplicates)

@@ -14,7 +14,7 @@ RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 def freeze_shapes(graph: gs.Graph) -> None:
     tensors = [each for node in graph.nodes for each in node.outputs if each.name]
-    known = _known_without_pixels(graph)
+    known = _independent_of_pixels(graph)
     runs = _trace(graph, tensors, known)
     for tensor in tensors:
         small, large = (run[f"{tensor.name}:shape"].tolist() for run in (runs[0], runs[-1]))
@@ -31,12 +31,12 @@ def freeze_shapes(graph: gs.Graph) -> None:
         for at, tensor in enumerate(node.inputs):
             if tensor.name in known and np.array_equal(runs[0][tensor.name], runs[-1][tensor.name]):
                 node.inputs[at] = gs.Constant(f"{node.name}.{at}", runs[0][tensor.name])
-        _fix_target(graph, node)
+        _freeze_target_shape(graph, node)
     prune(graph)
     infer_shapes(graph)
 
 
-def _known_without_pixels(graph: gs.Graph) -> set[str]:
+def _independent_of_pixels(graph: gs.Graph) -> set[str]:
     known: set[str] = set()
     for node in graph.nodes:
         given = all(
@@ -50,20 +50,20 @@ def _known_without_pixels(graph: gs.Graph) -> set[str]:
 def _trace(
     graph: gs.Graph, tensors: list[gs.Tensor], known: set[str]
 ) -> list[dict[str, np.ndarray]]:
-    """For each tensor its shape and its first value, which gives its type; all of a known one."""
+    """For each batch size: every tensor's shape and first value, and each `known` tensor whole.
+
+    The first value is there only to give the tensor's type.
+    """
     model = to_model(graph.nodes, graph.inputs, [])
     for name, value in (("flat", -1), ("zero", 0), ("one", 1)):
         model.graph.node.append(helper.make_node("Constant", [], [f":{name}"], value_ints=[value]))
     names = sorted(known)
     for name in (tensor.name for tensor in tensors):
         names += [f"{name}:shape", f"{name}:sample"]
-        model.graph.node.extend(
-            [
-                helper.make_node("Shape", [name], [f"{name}:shape"]),
-                helper.make_node("Reshape", [name, ":flat"], [f"{name}:flat"]),
-                helper.make_node("Slice", [f"{name}:flat", ":zero", ":one"], [f"{name}:sample"]),
-            ]
-        )
+        shape = helper.make_node("Shape", [name], [f"{name}:shape"])
+        flat = helper.make_node("Reshape", [name, ":flat"], [f"{name}:flat"])
+        sample = helper.make_node("Slice", [f"{name}:flat", ":zero", ":one"], [f"{name}:sample"])
+        model.graph.node.extend([shape, flat, sample])
     model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     (images,) = graph.inputs
     runs = []
@@ -78,8 +78,8 @@ def _trace(
     return runs
 
 
-def _fix_target(graph: gs.Graph, node: gs.Node) -> None:
-    """Say the output's shape in constants, so that the arithmetic that computed it falls away."""
+def _freeze_target_shape(graph: gs.Graph, node: gs.Node) -> None:
+    """Give the target shape as constants, so that the nodes that computed it can be pruned."""
     if node.op not in (*RESHAPES, "Expand", "Resize"):
         return
     x, shape = node.inputs[0], node.outputs[0].shape

@@ -20,8 +20,8 @@ def match(node: gs.Node) -> Match | None:
     x, count = norm.inputs[0], heads.count
     _, tokens, width = x.shape
     layers = heads.projections(norm.outputs[0], norm.outputs[0])
-    weight, bias = zip(*((each.weight, each.bias) for each in layers), strict=True)
-    qkv = replace(layers[0], weight=np.hstack(weight), bias=np.hstack(bias))
+    weight = np.hstack([each.weight for each in layers])
+    qkv = replace(layers[0], weight=weight, bias=np.hstack([each.bias for each in layers]))
 
     def define(d: Definition) -> tuple[Group, gs.Tensor]:
         y = qkv.define(d, "qkv", define_norm(d, "norm", x, norm))

@@ -1,3 +1,3 @@
-"""ClassAttention: attention in which one token asks, and that token alone comes out."""
+"""ClassAttention: attention with one query token, at index `asker`. Only that token is output."""
 
 KIND = "ClassAttention"

@@ -14,13 +14,13 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
         for role in ("query", "key", "value")
     }
     layers["query"] = in_base_two(layers["query"], x.width)
-    made = normalised_linears(
+    projected = normalised_linears(
         planner,
         layers,
         lambda roles: x.lines(asker, 1) if roles == ["query"] else x,
         node.attributes["epsilon"],
     )
-    query = made["query"].lines(asker if made["query"].rows > 1 else 0, 1)
+    query = projected["query"].lines(asker if projected["query"].rows > 1 else 0, 1)
     heads, project = int(node.attributes["heads"]), PackedLayer.read(node, "project")
-    qkv = query, made["key"], made["value"]
+    qkv = query, projected["key"], projected["value"]
     attend_and_project(planner, qkv, heads, project, x.lines(asker, 1), output)

@@ -14,14 +14,15 @@ def match(node: gs.Node) -> Match | None:
         return None
     picks = list(map(picked_token, node.inputs))
     streams = [each[0] for each in picks if each and each[1] == 0]
-    positions, shape = add.op == "Add" and constant_operand(add), node.outputs[0].shape[1:]
+    positions = add.op == "Add" and constant_operand(add)
+    shape = node.outputs[0].shape[1:]
     last = None if picks[-1] else producer(node.inputs[-1], "Add")
     if len({id(each) for each in streams}) != len(node.inputs) - bool(last) or not positions:
         return None
     norm = None
     if last:
-        token, gained = sorted(last.inputs, key=lambda x: bool(producer(x, "LayerNormalization")))
-        norm = expect_norm(gained, "what its last token gains")
+        token, normed = sorted(last.inputs, key=lambda x: bool(producer(x, "LayerNormalization")))
+        norm = expect_norm(normed, "what its last token gains")
     inputs = [*streams, token] if norm else streams
 
     def define(d: Definition) -> tuple[Group, gs.Tensor]:

@@ -1,4 +1,4 @@
-"""One launch, where the LeFFs are in the same plan: each writes its own row of the stack."""
+"""The stack of class tokens. A LeFF in the same plan writes its own row; any other is a launch."""
 
 import numpy as np
 
@@ -19,5 +19,5 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
             continue
         epsilon = node.attributes["epsilon"]
         arguments, sizes = class_token_parameters(x, norm, epsilon, None, position, kept)
-        passing = call("kernels.norm:pass_class_token", (1, 1), arguments, 2, 2, **sizes)
-        planner.steps.append(Step(1, [Tactic([passing])]))
+        launch = call("kernels.norm:pass_class_token", (1, 1), arguments, 2, 2, **sizes)
+        planner.steps.append(Step(1, [Tactic([launch])]))

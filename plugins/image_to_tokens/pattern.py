@@ -30,7 +30,8 @@ def match(node: gs.Node) -> Match | None:
             "its class token or its input is used in a way that has no kernel",
             "give the image to the convolution alone, and `expand` the class token",
         )
-    (images, centre, scale), (width, _, side, _) = pixels, patches.inputs[1].shape
+    images, centre, scale = pixels
+    width, _, side, _ = patches.inputs[1].shape
     require_multiple(width, 32, "its width")
     for length in images.shape[1:3]:
         require_multiple(length, 4 * side, "a side of its image")
@@ -57,7 +58,7 @@ def match(node: gs.Node) -> Match | None:
         y = d.node("MaxPool", "pool", convolve("stem", y, stem, 2, 3), layer=node.name, **POOLING)
         y = d.node("Reshape", "flat", convolve("patches", y, patches, side, 0), integers(0, 0, -1))
         y = d.node("Transpose", "to_tokens", y, perm=[0, 2, 1])
-        # The class token is a row of zeros, and its position holds the rest.
+        # The class token is padded in as zeros. Its value was added to the first position.
         y = d.node("Pad", "class_token", y, integers(0, 1, 0, 0, 0, 0))
         y = d.node("Add", "placed", y, d.constant("positions", positions))
         return Group(KIND, {}, [images]), y
@@ -75,10 +76,8 @@ def _check_layers(stem: gs.Node, pool: gs.Node, patches: gs.Node) -> None:
             "use a 7x7 convolution with stride 2 and padding 3, to 32, 64 or 128 channels, and 3x3 "
             "pooling with stride 2 and padding 1",
         )
-    if (
-        patches.op != "Conv"
-        or tuple(patches.attrs.get("strides", ())) != patches.inputs[1].shape[2:]
-    ):
+    strides = tuple(patches.attrs.get("strides", ()))
+    if patches.op != "Conv" or strides != patches.inputs[1].shape[2:]:
         raise NearMissError(
             "its patches overlap, or are not cut by a convolution",
             "use a convolution whose stride is its size",

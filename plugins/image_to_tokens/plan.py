@@ -25,9 +25,9 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
 
 
 def _within_range(stem: PackedLayer, patches: PackedLayer) -> tuple[PackedLayer, PackedLayer]:
-    """The stem writes the next layer's operand, since pooling commutes with a positive gain.
+    """Rescale the stem to write the patch layer's operand. A positive gain commutes with pooling.
 
-    At FP16, a channel that any image could overflow is shrunk, and the next weights grow to match.
+    At FP16, a channel that some image could overflow is scaled down, and its patch weights up.
     """
     if patches.dtype == "int8":
         return _as_fp16(stem.scaled(patches.gain)), patches
@@ -42,7 +42,7 @@ def _within_range(stem: PackedLayer, patches: PackedLayer) -> tuple[PackedLayer,
 
 
 def _as_fp16(layer: PackedLayer) -> PackedLayer:
-    """Wider weights, whose size goes into the scale."""
+    """Convert wider weights to FP16, moving each output's power of two into the layer's scale."""
     if layer.weight.dtype in (np.int8, np.float16):
         return layer
     size = 2.0 ** np.frexp(np.abs(layer.weight).max((1, 2, 3)))[1]

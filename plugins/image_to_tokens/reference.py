@@ -12,9 +12,8 @@ from tokenrt.plugins.image_to_tokens import KIND
 
 def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Tensor:
     y = (inputs[0].permute(0, 3, 1, 2) - constants["pixels.centre"]) * constants["pixels.scale"]
-    y = F.max_pool2d(
-        F.conv2d(*operands(y, constants, "stem"), constants["stem.bias"], 2, 3), 3, 2, 1
-    )
+    y = F.conv2d(*operands(y, constants, "stem"), constants["stem.bias"], stride=2, padding=3)
+    y = F.max_pool2d(y, 3, stride=2, padding=1)
     y, weight = operands(y, constants, "patches")
     y = F.conv2d(y, weight, constants["patches.bias"], weight.shape[2:])
     return F.pad(y.flatten(2).transpose(1, 2), (0, 0, 1, 0)) + constants["positions"]

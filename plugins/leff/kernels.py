@@ -1,4 +1,4 @@
-"""LeFF's depth-wise convolution, with its GELU and the class token's way round it."""
+"""LeFF's depth-wise convolution, with its GELU and the class token's bypass."""
 
 import triton
 import triton.language as tl
@@ -39,7 +39,11 @@ def mixed_lines(
     LINES: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tuple:
-    """Slides down LINES lines of the grid, with three loads a line, all in FP16 pairs."""
+    """The 3x3 convolution and GELU on LINES lines of the grid, in FP16 pairs.
+
+    Each input line takes three loads. It finishes the sum of the output line `above`, continues
+    the sum of its own line, and starts the next line's.
+    """
     bias = tl.broadcast_to(taps[9], corner.shape)
     above, here, lines = bias, bias, ()
     for line in tl.static_range(-1, LINES + 1):
@@ -74,7 +78,7 @@ def all_quantised(
 def mix(
     source: tl.tensor,  # (batch, GRID_HEIGHT, GRID_WIDTH, DEPTH), as `out` is
     taps: tl.tensor,  # (10, DEPTH); the last is the bias
-    operand: tl.tensor,  # (2, DEPTH) that makes `out` INT8, or None
+    operand: tl.tensor,  # (2, DEPTH): the gain and shift that quantise `out` to INT8, or None
     out: tl.tensor,
     token: tl.tensor,
     token_norm: tl.tensor,
@@ -97,7 +101,7 @@ def mix(
 ) -> None:
     """A program takes LINES lines of a strip of the grid, and COLUMNS channels.
 
-    One more column of programs has the class token, so that no other waits for its LayerNorm.
+    An extra column of programs handles the class token, so that no other waits for its LayerNorm.
     """
     if tl.program_id(0) < DEPTH // COLUMNS:
         STRIPS: tl.constexpr = (GRID_WIDTH + ACROSS - 1) // ACROSS
@@ -157,7 +161,7 @@ def mix_and_project(
 ) -> None:
     """`mix` and the projection in one launch: STEP channels are mixed, and then multiplied.
 
-    A program takes LINES lines of a strip of the grid. The last one has the class token.
+    A program takes LINES lines of a strip of the grid. The last program handles the class token.
     """
     STRIPS: tl.constexpr = (GRID_WIDTH + ACROSS - 1) // ACROSS
     if tl.program_id(0) < (GRID_HEIGHT + LINES - 1) // LINES * STRIPS:

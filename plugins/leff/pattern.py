@@ -28,13 +28,11 @@ def match(node: gs.Node) -> Match | None:
     if not mix or not first or node.inputs[1].shape[1] != 1:
         return None
     expand, normalised = first[0], source(first[1], LAYOUT_OPS | PICKS)
-    if len(normalised.shape) != 3:  # no tokens: a MobileNet's block
+    if len(normalised.shape) != 3:  # a map, not tokens, as in a MobileNet's block
         return None
     _, depth, grid_height, grid_width = node.inputs[0].shape
-    if (
-        tuple(node.inputs[1].shape) != (depth, 1, 3, 3)
-        or node.outputs[0].shape != node.inputs[0].shape
-    ):
+    is_3x3 = tuple(node.inputs[1].shape) == (depth, 1, 3, 3)
+    if not is_3x3 or node.outputs[0].shape != node.inputs[0].shape:
         raise NearMissError(
             "its depth-wise convolution is not 3x3 with stride and padding 1", "make it so"
         )
@@ -47,7 +45,7 @@ def match(node: gs.Node) -> Match | None:
     last_gelu = after is not None and after.op == "Gelu"
     if last_gelu:
         after = next_node(expect(after, "Gelu", "its last activation").outputs[0])
-    x, output, gains_its_norm = _around_the_class_token(norm, after)
+    x, output, adds_class_norm = _block_ends(norm, after)
     patches = grid_height * grid_width
     if x.shape[1] != 1 + patches:
         raise NearMissError(f"it has {x.shape[1] - patches} class tokens", "use one")
@@ -62,12 +60,11 @@ def match(node: gs.Node) -> Match | None:
         bias = d.constant("mix.bias", mix.bias)
         y = d.node("Conv", "mix", y, taps, bias, layer=mix.name, group=depth, pads=[1] * 4)
         y = d.node("Transpose", "channels_last", d.node("Gelu", "gelu2", y), perm=[0, 2, 3, 1])
-        y = project.define(
-            d, "project", d.node("Reshape", "to_tokens", y, integers(0, patches, depth))
-        )
+        y = d.node("Reshape", "to_tokens", y, integers(0, patches, depth))
+        y = project.define(d, "project", y)
         y = d.node("Gelu", "gelu3", y) if last_gelu else y
-        gained = define_norm(d, "class_norm", token, norm, times=gains_its_norm)
-        y = d.node("Concat", "join", gained, y, axis=1)
+        class_update = define_norm(d, "class_norm", token, norm, times=adds_class_norm)
+        y = d.node("Concat", "join", class_update, y, axis=1)
         attributes = {"grid_height": grid_height, "grid_width": grid_width}
         attributes |= {"epsilon": epsilon_of(norm), "last_gelu": int(last_gelu)}
         return Group(KIND, attributes, [x]), d.node("Add", "residual", x, y)
@@ -75,12 +72,10 @@ def match(node: gs.Node) -> Match | None:
     return Match([x], output, define)
 
 
-def _around_the_class_token(
-    norm: gs.Node, after: gs.Node | None
-) -> tuple[gs.Tensor, gs.Tensor, bool]:
-    """The block's input and output, and whether its class token gains its own LayerNorm.
+def _block_ends(norm: gs.Node, after: gs.Node | None) -> tuple[gs.Tensor, gs.Tensor, bool]:
+    """The block's input and output, and whether the class token has its LayerNorm added to it.
 
-    It does in the paper's code. Others take it off first, and put it back as it was.
+    The paper's code adds it. Other code splits the class token off first, and rejoins it unchanged.
     """
     x, where = source(norm.inputs[0], PICKS), "what rejoins the class token"
     if after is not None and after.op == "Add":  # the patches' own residual

@@ -27,22 +27,19 @@ from tokenrt.types import Size
 Arguments = dict[str, View | None]
 Sizes = dict[str, Constant]
 
-# (lines, columns, warps, the loads that it suits, the one GPU that it is for)
+# For `mix`: (most lines, most channels, warps, the loads that it suits, the only SM that it is for)
 SHAPES = ((1, 64, 4, IDLE, None), (7, 64, 8, LOADED, None), (14, 32, 2, LOADED, ORIN))
-ACROSS = 16
+ACROSS = 16  # the width of a program's strip of the grid
 WIDEST_FUSED = 256  # past this, every program reading all of the weights costs more than is saved
-FP16_ROUNDER = 1536  # from 1024 to 2048, FP16 holds the whole numbers and nothing else
+FP16_ROUNDER = 1536  # adding it rounds, since from 1024 to 2048 FP16 holds only whole numbers
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
     (x,), epsilon = inputs, node.attributes["epsilon"]
     height, width = (int(node.attributes[f"grid_{side}"]) for side in ("height", "width"))
     expand = PackedLayer.read(node, "expand").after(*norm_of(node, "norm"))
-    project, depth, patches = (
-        PackedLayer.read(node, "project"),
-        expand.outputs,
-        x.lines(1, x.rows - 1),
-    )
+    project = PackedLayer.read(node, "project")
+    depth, patches = expand.outputs, x.lines(1, x.rows - 1)
     expanded = planner.scratch(patches.rows, depth)
     mixed = planner.scratch(patches.rows, depth, project.dtype)
     normalised_linear(planner, expand, patches, expanded, epsilon, Epilogue(gelu=True))
@@ -54,10 +51,8 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
         "operand": planner.constant(_operand(project)) if project.dtype == "int8" else None,
     }
     class_norm = planner.constant(norm_of(node, "class_norm"))
-    last_gelu = bool(node.attributes["last_gelu"])
-    projection = Product(
-        planner, project, output.lines(1, patches.rows), Epilogue(last_gelu, patches)
-    )
+    epilogue = Epilogue(gelu=bool(node.attributes["last_gelu"]), residual=patches)
+    projection = Product(planner, project, output.lines(1, patches.rows), epilogue)
 
     def mix_and_project(position: View | None = None, kept: View | None = None) -> Step:
         token, sizes = class_token_parameters(x, class_norm, epsilon, output, position, kept)
@@ -69,6 +64,7 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
         return Step(patches.rows, tactics)
 
     def keep_class_token(position: View, kept: View) -> None:
+        """Plan the step again, so that it also writes its row of a later ClassTokens op."""
         planner.steps[at] = mix_and_project(position, kept)
 
     at = len(planner.steps)
@@ -79,10 +75,10 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
 def _mixing_tactics(arguments: Arguments, sizes: Sizes, grid: Size, depth: int) -> list[Tactic]:
     tactics = []
     for most_lines, most_columns, warps, loads, only_sm in SHAPES:
-        strips, columns = tiles(grid[0], most_lines), dividing(depth, most_columns)
-        programs = (depth // columns + 1, strips * tiles(grid[1], ACROSS))
-        shape = sizes | {"LINES": tiles(grid[0], strips), "COLUMNS": columns}
-        mix = call("leff.kernels:mix", programs, arguments, warps, 2, **shape)
+        bands, columns = tiles(grid[0], most_lines), dividing(depth, most_columns)
+        programs = (depth // columns + 1, bands * tiles(grid[1], ACROSS))
+        shape = sizes | {"LINES": tiles(grid[0], bands), "COLUMNS": columns}
+        mix = call("leff.kernels:mix", programs, arguments, warps, stages=2, **shape)
         tactics.append(Tactic([mix], loads, only_sm=only_sm))
     return tactics
 
@@ -97,8 +93,8 @@ def _fused_tactics(
         "leff.kernels:mix_and_project",
         (tiles(grid[0], 2) * tiles(grid[1], ACROSS) + 1, 1),
         arguments,
-        8,
-        1,  # a pipeline would bring each of the three shifted reads from the L2 cache
+        warps=8,
+        stages=1,  # pipelining would fetch each of the three shifted reads from the L2 cache
         **sizes,
         GELU=projection.constants["GELU"],
         LINES=2,
@@ -109,7 +105,10 @@ def _fused_tactics(
 
 
 def _operand(project: PackedLayer) -> np.ndarray:
-    """FP16, for the quick rounding, if it holds the gain and a shift of whole steps; else FP32."""
+    """The gain and shift that quantise the projection's input.
+
+    They are FP16, for `pairs_to_int8`, if both fit and the shift is whole. Otherwise they are FP32.
+    """
     gain, shift = project.operand
     steps = np.rint(shift)
     fits = np.abs(steps).max() <= 512 and np.abs(gain).max() < 6e4

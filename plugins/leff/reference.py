@@ -49,13 +49,9 @@ def case(
 
 
 def cases() -> list[Case]:
-    shapes = [(width, (14, 14)) for width in (192, 384, 768)]
+    shapes = [(192, (14, 14)), (384, (14, 14)), (768, (14, 14)), (192, (9, 19))]
     return [
-        *(
-            case(*shape, (int8, int8))
-            for shape in [*shapes, (192, (9, 19))]
-            for int8 in (False, True)
-        ),
+        *(case(*shape, (int8, int8)) for shape in shapes for int8 in (False, True)),
         case(64, (3, 48), (True, False), last_gelu=True),
         case(160, (7, 2), (False, True), last_gelu=True),
     ]

@@ -1,7 +1,7 @@
-"""Walking a graph by its structure.
+"""Helpers for the patterns that find fused ops in a graph.
 
 Patterns step over layout changes without reading them, and assume the usual axes. That is safe
-because `rewrite` runs every match beside its replacement before it accepts it.
+because `fusion.fuse` runs every match beside its replacement before it accepts it.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from tokenrt.graphs.nodes import (
     source,
 )
 
-PICKS = {"Slice", "Split", "Gather"}
+PICKS = {"Slice", "Split", "Gather"}  # the ops that take a part of a tensor
 
 
 class NearMissError(Exception):
@@ -60,7 +60,7 @@ def define_tokens(
 
 
 def picked_token(tensor: gs.Tensor) -> tuple[gs.Tensor, int] | None:
-    """For one token of a (batch, tokens, width) `x`, however it was taken: that `x`, and which."""
+    """(x, index), if `tensor` is one token of a (batch, tokens, width) tensor `x`."""
     node = producer(tensor := source(tensor), *PICKS)
     if node is None or not all(map(is_constant, node.inputs[1:])):
         return None
@@ -74,7 +74,7 @@ def picked_token(tensor: gs.Tensor) -> tuple[gs.Tensor, int] | None:
 
 
 def scaled_source(tensor: gs.Tensor, through: set[str] = LAYOUT_OPS) -> tuple[gs.Tensor, float]:
-    """As `source`, also stepping over scalar factors, whose product it gives."""
+    """As `source`, but it also steps over scalar factors, and returns their product too."""
     tensor = source(tensor, through)
     operand = constant_operand(node) if (node := producer(tensor, "Mul")) else None
     if operand is None or operand[1].size != 1:
@@ -92,9 +92,8 @@ def next_node(tensor: gs.Tensor) -> gs.Node | None:
 
 def expect(node: gs.Node | None, op: str, where: str) -> gs.Node:
     if node is None or node.op != op:
-        raise NearMissError(
-            f"{where} is {node.op if node else 'nothing'}, not {op}", f"use {op} there"
-        )
+        found = node.op if node else "nothing"
+        raise NearMissError(f"{where} is {found}, not {op}", f"use {op} there")
     if node.attrs.get("approximate", "none") != "none":
         raise NearMissError(f"{where} is the tanh GELU", "use the exact GELU")
     return node

@@ -1,4 +1,4 @@
-"""What the patterns of both kinds of attention share: the way from the softmax outwards."""
+"""Finds multi-head attention around a softmax, for the Attention and ClassAttention patterns."""
 
 from dataclasses import dataclass, replace
 
@@ -10,19 +10,20 @@ from tokenrt.plugins.matching import PICKS, NearMissError, next_node, scaled_sou
 from tokenrt.plugins.matching.linear import Linear, expect_linear, linear_before, measure_linear
 
 HEAD_WIDTHS = (16, 32, 64)
-TO_ROWS = ((0, 2, 1, 3), (0, 3, 1, 2), (0, 2, 1, 3))  # each as (batch, tokens, heads, head)
+# The transposes that bring the queries, keys and values to (batch, tokens, heads, head width).
+TO_ROWS = ((0, 2, 1, 3), (0, 3, 1, 2), (0, 2, 1, 3))
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Each list is of the queries, the keys and the values."""
+    """Attention as it was found. Each list has an entry for the queries, keys and values."""
 
     softmax: gs.Node
     scale: float
-    mixed: gs.Tensor  # the shares times the values
-    tensors: list[gs.Tensor]  # as the two products read them
+    mixed: gs.Tensor  # the softmax times the values
+    tensors: list[gs.Tensor]  # as the two MatMuls read them
     layers: list[Linear]
-    inputs: list[gs.Tensor]  # of those layers
+    inputs: list[gs.Tensor]  # the layers' inputs
 
     @property
     def count(self) -> int:
@@ -32,16 +33,16 @@ class Heads:
     def project(self) -> Linear:
         return expect_linear(next_node(self.mixed), "what follows its heads")
 
-    def projections(self, asking: gs.Tensor, answering: gs.Tensor) -> list[Linear]:
-        """The three layers, each from the whole width to all heads, with the scale folded in."""
-        width, made = answering.shape[2], list[Linear]()
+    def projections(self, query_input: gs.Tensor, key_input: gs.Tensor) -> list[Linear]:
+        """The query, key and value layers for all heads, with the scale folded into the query's."""
+        width, made = key_input.shape[2], list[Linear]()
         heads = {each.shape[order[3]] for each, order in zip(self.tensors, TO_ROWS, strict=True)}
         if heads not in [{each} for each in HEAD_WIDTHS if each * self.count == width]:
             raise NearMissError(
                 f"it has {self.count} heads {max(heads)} wide, on tokens {width} wide",
                 "use heads 16, 32 or 64 wide that add up to the tokens' width",
             )
-        for at, x in enumerate((asking, answering, answering)):
+        for at, x in enumerate((query_input, key_input, key_input)):
             # A layer's stored ranges are for its input, so one with a new input gets a new name.
             layer = self.layers[at]
             name = layer.name if len(layer.weight) == width else f"{layer.name}.all_heads"
@@ -51,7 +52,7 @@ class Heads:
         return [query, *made[1:]]
 
     def define(self, d: Definition, parts: list[gs.Tensor], width: int) -> gs.Variable:
-        """From queries, keys and values as (batch, tokens, heads, head) through the projection."""
+        """Attention and its projection. `parts` are Q, K and V as (batch, tokens, heads, head)."""
         orders = {"q": (1, 3), "k": (3, 1), "v": (1, 3)}
         queries, keys, values = (
             d.node("Transpose", f"{role}_by_head", part, perm=[0, 2, *order])

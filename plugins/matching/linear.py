@@ -21,7 +21,7 @@ from tokenrt.graphs.protos import to_model
 from tokenrt.plugins.matching import NearMissError, next_node
 from tokenrt.plugins.planning import tiles
 
-HUGE = 2.0**60  # times a weight, it leaves no trace of a bias
+HUGE = 2.0**60  # a weight times this is so large that adding a bias does not change it in FP32
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,11 @@ class Linear:
     def define(self, definition: Definition, role: str, x: gs.Tensor) -> gs.Variable:
         weight = definition.constant(f"{role}.weight", self.weight)
         x = definition.node("MatMul", role, x, weight, layer=self.name)
-        return definition.node(
-            "Add", f"{role}.add", x, definition.constant(f"{role}.bias", self.bias)
-        )
+        bias = definition.constant(f"{role}.bias", self.bias)
+        return definition.node("Add", f"{role}.add", x, bias)
 
     def moved_to(self, graph: gs.Graph, x: gs.Tensor, name: str) -> gs.Variable:
-        """The layer on other rows, (batch, rows, inputs), outside any fused op."""
+        """Apply the layer to `x`, which is (batch, rows, inputs), outside any fused op."""
         y = add_node(graph, "MatMul", f"{name}.moved", [x, self.weight.astype(np.float32)])
         y.inputs[0].name = name
         if not self.bias.any():
@@ -112,7 +111,8 @@ def expect_linear(node: gs.Node | None, where: str) -> Linear:
 def measure_linear(name: str, x: gs.Tensor, y: gs.Tensor, to_rows: tuple[int, ...]) -> Linear:
     """The layer that takes each token of `x` to its row of `y`, transposed by `to_rows`.
 
-    It is read off by running what lies between on unit vectors, so heads may be split in any way.
+    The weights are measured by running the nodes from `x` to `y` on scaled unit vectors, and the
+    bias on a row of zeros. It therefore does not matter how the graph splits its heads.
     """
     nodes, shape = nodes_between([x], y), lengths(x)
     tokens, width = shape[0] * shape[1], shape[2]

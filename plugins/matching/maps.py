@@ -11,7 +11,7 @@ from tokenrt.plugins.matching import NearMissError, next_node, require_multiple
 from tokenrt.plugins.matching.linear import Linear, linear_before
 
 MOST_TOKENS = 16
-SURELY_POSITIONS = 64  # a side that is longer than this, and than the other, is a map
+SURELY_POSITIONS = 64  # a softmax's longer axis is a map's positions if it is longer than this
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,20 @@ class Operand:
 
     @property
     def kept(self) -> int:
+        """The length of the matrix's other axis, which the product's result keeps."""
         return lengths(self.tensor)[-2 if self.is_left else -1]
 
     @property
     def origins(self) -> list[tuple[gs.Tensor, Linear | None]]:
-        """The tensor that it is a view of; then any that a linear layer made that from."""
-        layer = linear_before(self.tensor)
-        return [(source(self.tensor), None), *([(source(layer[1]), layer[0])] if layer else [])]
+        """The tensor that this is a view of. If a linear layer made it, also that layer's input."""
+        origins: list[tuple[gs.Tensor, Linear | None]] = [(source(self.tensor), None)]
+        if found := linear_before(self.tensor):
+            layer, x = found
+            origins.append((source(x), layer))
+        return origins
 
     def with_sum_axis(self, graph: gs.Graph, name: str, last: bool) -> gs.Tensor:
-        """In three axes, with the one that the product sums over last, or else next to last."""
+        """The operand in three axes, with the summed axis last if `last`, or else second."""
         x = self.tensor
         if len(x.shape) > 3:
             x = add_node(graph, "Reshape", f"{name}.one_head", [x, integers(0, *x.shape[-2:])])
@@ -55,7 +59,7 @@ def operands(product: gs.Node) -> list[Operand]:
 
 
 def weighted_by(softmax: gs.Node) -> tuple[gs.Node, Operand, Operand] | None:
-    """The product that a softmax feeds, the softmax's side of it, and the other."""
+    """The MatMul that a softmax feeds, its operand that is the softmax, and its other operand."""
     product = next_node(softmax.outputs[0]) if softmax.op == "Softmax" else None
     if product is None or product.op != "MatMul":
         return None
@@ -78,7 +82,7 @@ def find_map(tensor: gs.Tensor, channels: int) -> gs.Tensor | None:
 
 
 def make_map(graph: gs.Graph, name: str, flat: gs.Tensor, channels: int, last: bool) -> gs.Variable:
-    """For networks that keep their map flat, or its channels `last`: the same, as one column."""
+    """A flat map, or one with its channels `last`, as (batch, channels, positions, 1)."""
     positions = int(np.prod(lengths(flat))) // channels
     if last:
         if len(flat.shape) != 3:
@@ -95,7 +99,10 @@ def flatten(definition: Definition, features: gs.Tensor, channels: int) -> gs.Va
 def folded(
     graph: gs.Graph, name: str, tokens: gs.Tensor, layer: Linear | None, scale: float
 ) -> gs.Tensor:
-    """Tokens whose product with a map is `scale` times theirs with `layer` of it, bias aside."""
+    """Fold `layer` and `scale` into the tokens, so that the layer need not run on the map.
+
+    `result @ map^T` equals `scale * tokens @ layer(map)^T`, apart from the layer's bias.
+    """
     if layer:
         weight = (layer.weight.T * scale).astype(np.float32)
         return add_node(graph, "MatMul", f"{layer.name}.folded", [tokens, weight])

@@ -41,7 +41,7 @@ class Residual:
 
 @dataclass(frozen=True)
 class Projector:
-    """The parts of one that was found in the graph."""
+    """The parts of a projector that was found in the graph."""
 
     residual: Residual
     keys: Operand
@@ -150,7 +150,7 @@ def _folded_values(found: Projector, d: Definition) -> gs.Tensor:
 
 
 def _laid_out_as_given(found: Projector, d: Definition, y: gs.Tensor) -> gs.Tensor:
-    """The op gives a map with its channels first. The network may keep it flat, or turned."""
+    """The op's map is channel-first. Restore the network's layout: flat, or channel-last."""
     shape, channels_last = lengths(found.residual.features)[1:], _has_channels_last(found)
     if len(shape) == 2 or channels_last:
         y = add_node(d.graph, "Reshape", f"{d.name}.flat", [y, integers(0, found.channels, -1)])

@@ -36,7 +36,7 @@ def attend_tokens(
     for start in range(0, DEPTH, STEP):
         others = tl.trans(tl.load(queries + rows * QUERY_ROW + start + step))
         logits = tl.dot(tl.load(keys + rows * KEY_ROW + start + step), others, logits)
-    # Moments about the row's first value, which bounds their cancellation.
+    # The mean and variance are taken about the row's first value, which limits cancellation.
     pivot = tl.load(source + rows * WIDTH).to(tl.float32)
     total, squares = tl.zeros((SLOTS,), tl.float32), tl.zeros((SLOTS,), tl.float32)
     for start in range(0, WIDTH, STEP):
@@ -44,9 +44,9 @@ def attend_tokens(
         total += tl.sum(part, 1)
         squares += tl.sum(part * part, 1)
     mean = total[:, None] / WIDTH
-    spread = tl.rsqrt(tl.maximum(squares[:, None] / WIDTH - mean * mean, 0.0) + EPSILON)
+    inverse_std = tl.rsqrt(tl.maximum(squares[:, None] / WIDTH - mean * mean, 0.0) + EPSILON)
     y = (
         tl.load(source + rows * WIDTH + columns).to(tl.float32) - pivot - mean
-    ) * spread * gain + shift
+    ) * inverse_std * gain + shift
     mixed = tl.dot(token_shares(logits, TOKENS), y.to(tl.float16), y)
     tl.store(out + rows * WIDTH + columns, mixed.to(tl.float16), slots < TOKENS)

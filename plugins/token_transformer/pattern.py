@@ -33,12 +33,9 @@ def match(node: gs.Node) -> Match | None:
         return None
     (key, tokens), (query, other) = sides
     count = lengths(node.inputs[0])[1]
-    if (
-        source(other) is not source(tokens)
-        or len(source(tokens).shape) > 3
-        or count > 2 * MOST_TOKENS
-    ):
-        return None  # no self-attention; or a map's, which is no token transformer
+    is_self_attention = source(other) is source(tokens)
+    if not is_self_attention or len(source(tokens).shape) > 3 or count > 2 * MOST_TOKENS:
+        return None  # not self-attention, or self-attention on a map
     norm = expect_norm(tokens, "what comes before its attention")
     if mix.inputs[1] is not tokens:
         raise NearMissError("it projects its values", "mix the normalised tokens themselves")
@@ -64,8 +61,7 @@ def match(node: gs.Node) -> Match | None:
         y = define_norm(d, "second_norm", y, second_norm)
         hidden = d.node("Relu", "relu", expand.define(d, "expand", y))
         epsilons = {"epsilon": epsilon_of(norm), "second_epsilon": epsilon_of(second_norm)}
-        return Group(KIND, epsilons, [x]), d.node(
-            "Add", "residual", y, project.define(d, "project", hidden)
-        )
+        y = d.node("Add", "residual", y, project.define(d, "project", hidden))
+        return Group(KIND, epsilons, [x]), y
 
     return Match([x], expect_residual(project.output, mixed), define)

@@ -10,23 +10,19 @@ from tokenrt.plugins.steps.products import Epilogue, linear, normalised_linear, 
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
-    (x,), epsilon, second = inputs, node.attributes["epsilon"], node.attributes["second_epsilon"]
+    (x,) = inputs
+    epsilon, epsilon2 = node.attributes["epsilon"], node.attributes["second_epsilon"]
     norm, second_norm = norm_of(node, "norm"), norm_of(node, "second_norm")
     layers = {role: PackedLayer.read(node, role, "key").after(*norm) for role in ("key", "query")}
-    made = normalised_linears(planner, layers, lambda _: x, epsilon, single_tactic=True)
-    keys, queries = made["key"], made["query"]
+    projected = normalised_linears(planner, layers, lambda _: x, epsilon, single_tactic=True)
+    keys, queries = projected["key"], projected["query"]
     mixed, residual = planner.scratch(x.rows, x.width), planner.scratch(x.rows, x.width)
     columns, slots = dividing(x.width, 64), max(16, power_of_two(x.rows))
+    arguments = {"source": x, "norm": planner.constant(norm), "keys": keys, "queries": queries}
     attend = call(
         "token_transformer.kernels:attend_tokens",
         (x.width // columns, 1),
-        {
-            "source": x,
-            "norm": planner.constant(norm),
-            "keys": keys,
-            "queries": queries,
-            "out": mixed,
-        },
+        arguments | {"out": mixed},
         TOKENS=x.rows,
         SLOTS=slots,
         WIDTH=x.width,
@@ -37,18 +33,14 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
         COLUMNS=columns,
         STEP=dividing(gcd(x.width, keys.width), 8192 // slots),
     )
-    again = normalise(mixed, planner.constant(second_norm), residual, second, idle=True)
-    planner.steps += [Step(x.rows, [Tactic([each])]) for each in (attend, again)]
-    expand, project = (
-        PackedLayer.read(node, "expand").after(*second_norm),
-        PackedLayer.read(node, "project"),
-    )
-    hidden, epilogue = (
-        planner.scratch(x.rows, expand.outputs, project.dtype),
-        Epilogue(relu=True, next_layer=project),
-    )
+    renormalise = normalise(mixed, planner.constant(second_norm), residual, epsilon2, idle=True)
+    planner.steps += [Step(x.rows, [Tactic([each])]) for each in (attend, renormalise)]
+    expand = PackedLayer.read(node, "expand").after(*second_norm)
+    project = PackedLayer.read(node, "project")
+    hidden = planner.scratch(x.rows, expand.outputs, project.dtype)
+    epilogue = Epilogue(relu=True, next_layer=project)
     if expand.dtype == "int8":
-        normalised_linear(planner, expand, mixed, hidden, second, epilogue, single_tactic=True)
+        normalised_linear(planner, expand, mixed, hidden, epsilon2, epilogue, single_tactic=True)
     else:
         linear(planner, expand, residual, hidden, epilogue, single_tactic=True)
     linear(planner, project, hidden, output, Epilogue(residual=residual), single_tactic=True)

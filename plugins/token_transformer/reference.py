@@ -33,11 +33,8 @@ def case(width: int, tokens: int, int8: tuple[bool, ...]) -> Case:
     for (role, (inputs, outputs)), is_int8 in zip(shapes.items(), int8, strict=True):
         constants |= random_layer(role, (inputs * width, outputs * width), is_int8, random)
     port, epsilons = Port((tokens, width)), {"epsilon": 1e-5, "second_epsilon": 1e-6}
-    return Case(
-        f"{KIND} {width} {tokens} {types_title(int8)}",
-        FusedNode(KIND, epsilons, [port], port, constants),
-        reference,
-    )
+    node = FusedNode(KIND, epsilons, [port], port, constants)
+    return Case(f"{KIND} {width} {tokens} {types_title(int8)}", node, reference)
 
 
 def cases() -> list[Case]:

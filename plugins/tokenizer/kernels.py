@@ -1,7 +1,7 @@
 """The tokenizer: spans of a map are pooled by online softmax, then merged.
 
-Up to four maps go side by side. A constant that is a tuple has an entry for each, and one named
-`..._ENDS` says where each one's part of a shared axis ends, after a first entry of 0.
+One launch handles up to four maps. A constant that is a tuple has an entry for each map. One named
+`..._ENDS` starts with 0, and then gives where each map's part of a shared axis ends.
 """
 
 import triton
@@ -15,8 +15,8 @@ from tokenrt.plugins.kernels.maps import SLOTS, token_logits
 def pool_span(
     features: tl.tensor,  # one image's (POSITIONS, CHANNELS): FP16, or INT8
     filters: tl.tensor,
-    pooled: tl.tensor,  # (spans, TOKENS, CHANNELS), not yet divided
-    moments: tl.tensor,  # (spans, 2, TOKENS): each span's peak and total
+    pooled: tl.tensor,  # (spans, TOKENS, CHANNELS), not yet divided by the softmax's total
+    moments: tl.tensor,  # (spans, 2, TOKENS): each span's largest logit and sum of exponentials
     program: tl.tensor,
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -33,7 +33,7 @@ def pool_span(
     peak = tl.full((SLOTS,), float("-inf"), tl.float32)
     total = tl.zeros((SLOTS,), tl.float32)
     sums = tl.zeros((SLOTS, COLUMNS), tl.float32)
-    for first in range(0, SPAN, ROWS):  # a span's first position is always real
+    for first in range(0, SPAN, ROWS):  # a span starts inside the map, so `peak` becomes finite
         positions = span * SPAN + first + tl.arange(0, ROWS)
         rows = features + tl.minimum(positions, POSITIONS - 1) * CHANNELS
         logits = token_logits(rows, filters, TOKENS, CHANNELS, FILTER_ROW, STEP, SM)

@@ -29,7 +29,7 @@ from tokenrt.plugins.tokenizer import KIND
 
 @dataclass(frozen=True)
 class Logits:
-    """How they are made from a map: by a layer, or by a product with earlier tokens."""
+    """How logits are made from the map `root`: by a layer, or by a product with earlier tokens."""
 
     root: gs.Tensor
     layer: Linear | None  # its bias is the same at every position, so the softmax drops it
@@ -41,7 +41,8 @@ def match(node: gs.Node) -> Match | None:
     if not (weighted := weighted_by(node)):
         return None
     pool, shares, pooled = weighted
-    positions, tokens, candidates = shares.summed, shares.kept, _ways_to_logits(node.inputs[0])
+    positions, tokens = shares.summed, shares.kept
+    candidates = _ways_to_logits(node.inputs[0])
     found = [(way, layer) for x, layer in pooled.origins for way in candidates if way.root is x]
     if tokens >= positions and (not found or found[0][1] or tokens > SURELY_POSITIONS):
         return None  # it spreads tokens over a map, as a projector does
@@ -88,9 +89,8 @@ def _ways_to_logits(tensor: gs.Tensor) -> list[Logits]:
         layer, x = first
         ways = [Logits(source(x), layer)]
         if (keys := linear_before(x)) and keys[0].weight.shape[1] == len(layer.weight):
-            ways.append(
-                Logits(source(keys[1]), replace(layer, weight=keys[0].weight @ layer.weight))
-            )
+            merged = replace(layer, weight=keys[0].weight @ layer.weight)
+            ways.append(Logits(source(keys[1]), merged))
         return ways
     tensor, scale = scaled_source(tensor)
     if not (product := producer(tensor, "MatMul")) or any(map(is_constant, product.inputs)):
@@ -112,7 +112,7 @@ def _has_channels_last(x: gs.Tensor, pooled: Operand, values: Linear | None) -> 
 
 
 def _laid_out_as(pool: gs.Node, pooled: Operand, d: Definition, y: gs.Tensor) -> gs.Tensor:
-    """(batch, tokens, width), in the axes of the product that it replaces."""
+    """Rearrange `y`, (batch, tokens, width), into the layout of the MatMul that it replaces."""
     shape = lengths(pool.outputs[0])[1:]
     if pooled.is_left:
         y = add_node(d.graph, "Transpose", f"{d.name}.tokens_last", [y], perm=[0, 2, 1])

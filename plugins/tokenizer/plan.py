@@ -30,8 +30,9 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
 def tokenize(planner: Planner, maps: Sequence[View], filters: View, output: View) -> None:
     """`filters` has all maps' channels. Each map's tokens go in its own rows and columns."""
     tokens, channels = output.rows // len(maps), [each.width for each in maps]
-    room = [min(MOST_SPANS[0], tiles(each.rows, ROWS)) * tokens for each in maps]
-    pooled, moments = _ends(map(int.__mul__, room, channels)), _ends(2 * each for each in room)
+    partial_rows = [min(MOST_SPANS[0], tiles(each.rows, ROWS)) * tokens for each in maps]
+    pooled = _ends(rows * width for rows, width in zip(partial_rows, channels, strict=True))
+    moments = _ends(2 * rows for rows in partial_rows)
     partial = {
         "pooled": planner.scratch(1, pooled[-1], "float32"),
         "moments": planner.scratch(1, moments[-1], "float32"),
@@ -50,8 +51,8 @@ def tokenize(planner: Planner, maps: Sequence[View], filters: View, output: View
             "tokenizer.kernels:pool_spans",
             (programs[-1], 1),
             {**given, "filters": filters, **partial},
-            4,
-            2,
+            warps=4,
+            stages=2,
             **sizes,
             PROGRAM_ENDS=programs,
             POSITIONS=tuple(each.rows for each in maps),
@@ -66,8 +67,8 @@ def tokenize(planner: Planner, maps: Sequence[View], filters: View, output: View
             "tokenizer.kernels:merge_spans",
             (output.width // step, tokens),
             {**partial, "output": output},
-            4,
-            2,
+            warps=4,
+            stages=2,
             **sizes,
             SPANS=spans,
             PADDED_SPANS=tuple(map(power_of_two, spans)),

@@ -15,12 +15,7 @@ def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Te
     return (filters @ features).softmax(-1) @ features.transpose(1, 2)
 
 
-def case(
-    shape: tuple[int, int, int],
-    tokens: int,
-    recurrent: bool,
-    scale: float = 1.0,
-) -> Case:
+def case(shape: tuple[int, int, int], tokens: int, recurrent: bool, scale: float = 1.0) -> Case:
     channels = shape[0]
     filters = np.random.default_rng(0).normal(0, 3 * channels**-0.5, (1, tokens, channels))
     node = FusedNode(
