@@ -22,7 +22,7 @@ def peer_device() -> str:
 
 
 def peer_module(name: str, classes: int) -> nn.Module:
-    """With PyTorch's fused attention: it is faster, and Inductor crashes on the spelled-out one."""
+    """The model with fused attention, which is faster. Inductor crashes on the unfused form."""
     spec = MODELS[name]
     module = new_network(spec, [""] * classes, spec.default_size).module
     for part in module.modules():
@@ -66,7 +66,7 @@ def captured(action: Callable[[], object], stream: int, repeats: int = 1) -> Cal
     return replay
 
 
-def _fused_attention(part: Attention, x: Tensor, asker: slice | None = None) -> Tensor:
-    queries, keys, values = (each.transpose(1, 2) for each in part.split_heads(x, asker))
+def _fused_attention(part: Attention, x: Tensor, query_tokens: slice | None = None) -> Tensor:
+    queries, keys, values = (each.transpose(1, 2) for each in part.split_heads(x, query_tokens))
     mixed = F.scaled_dot_product_attention(queries, keys, values)
     return part.proj(mixed.transpose(1, 2).flatten(2))

@@ -48,14 +48,11 @@ def tables() -> Iterator[Table]:
 
 
 def _usual(session: Any, network: Network, frame: np.ndarray) -> object:
-    (logits,) = session.run(
-        None, {"normalised": usual_input(frame, network.spec.task, network.size)}
-    )
-    return (
-        logits.argmax()
-        if logits.ndim == 2
-        else usual_mask(logits[0], network.size, frame.shape[:2])
-    )
+    feed = {"normalised": usual_input(frame, network.spec.task, network.size)}
+    (logits,) = session.run(None, feed)
+    if logits.ndim == 2:
+        return logits.argmax()
+    return usual_mask(logits[0], network.size, frame.shape[:2])
 
 
 def _ours(model: Model, frame: np.ndarray) -> object:

@@ -52,20 +52,12 @@ def tables(
             for title, bundle in ours.items():
                 runs[title] = partial(open_backend(bundle, "auto").run, images, ["logits"])
             times = dict(zip(runs, measure(*runs.values(), seconds=2), strict=True))
-            best = min(
-                (times[each].percentile_ms(50) for each in peers if each in times), default=np.nan
-            )
+            peer_times = [times[each].percentile_ms(50) for each in peers if each in times]
+            best = min(peer_times, default=np.nan)
             for title, each in times.items():
                 p50, p99 = map(each.percentile_ms, (50, 99))
-                rows.append(
-                    {
-                        "batch": batch,
-                        "engine": title,
-                        "p50 ms": p50,
-                        "p99 ms": p99,
-                        "against the faster peer": best / p50,
-                    }
-                )
+                row = {"batch": batch, "engine": title, "p50 ms": p50, "p99 ms": p99}
+                rows.append(row | {"against the faster peer": best / p50})
         yield Table(f"{TITLE}: {name}", METHOD, rows)
 
 
@@ -74,9 +66,8 @@ def peer_graphs(name: str) -> dict[str, onnx.ModelProto]:
     write_whole(plain, plain_export(network).SerializeToString())
     graphs = {"plain FP16": plain_export(replace(network, module=network.module.half()))}
     try:
-        graphs["stock ModelOpt INT8"] = onnx.load(
-            stock_int8("modelopt", plain, probe_images(network.size))
-        )
+        quantised = stock_int8("modelopt", plain, probe_images(network.size))
+        graphs["stock ModelOpt INT8"] = onnx.load(quantised)
     except TokenrtError as error:
         say(str(error))
     for graph in graphs.values():  # TensorRtBackend binds its input by this name

@@ -17,16 +17,14 @@ def confined_stream() -> int:
     """A stream of a green context, which shares the primary context's memory and modules."""
     cuda = driver()
     device = call(cuda.cuDeviceGet, 0)
-    every = call(
-        cuda.cuDeviceGetDevResource, device, cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
-    )
-    few = call(cuda.cuDevSmResourceSplitByCount, 1, every, 0, MULTIPROCESSORS)[0]
-    description = call(cuda.cuDevResourceGenerateDesc, [few], 1)
+    sm_type = cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    all_sms = call(cuda.cuDeviceGetDevResource, device, sm_type)
+    sm_group = call(cuda.cuDevSmResourceSplitByCount, 1, all_sms, 0, MULTIPROCESSORS)[0]
+    description = call(cuda.cuDevResourceGenerateDesc, [sm_group], 1)
     flags = cuda.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
     context = call(cuda.cuGreenCtxCreate, description, device, flags)
-    return int(
-        call(cuda.cuGreenCtxStreamCreate, context, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
-    )
+    non_blocking = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
+    return int(call(cuda.cuGreenCtxStreamCreate, context, non_blocking, 0))
 
 
 def orin_chain(bundle: Bundle, sm: int, images: np.ndarray, stream: int) -> Chain:

@@ -38,9 +38,8 @@ def tables() -> Iterator[Table]:
                 tokenrt.load(our_bundle("vt_fpn_r18", "int8", n, plugins, target).folder, backend)
                 for n in (1, 8)
             )
-            yield Table(
-                title, METHOD, rows(one, eight, FRAME_SIZE, 160 if backend == "cpu" else 800)
-            )
+            frames = 160 if backend == "cpu" else 800
+            yield Table(title, METHOD, rows(one, eight, FRAME_SIZE, frames))
         except TokenrtError as error:
             yield Table(title, f"{NOT_MEASURED.capitalize()}: {error}", [])
 

@@ -34,7 +34,7 @@ from tokenrt.utils.tables import NOT_MEASURED, Table
 Row = dict[str, Any]
 
 SECONDS = 460  # whatever is running then is stopped, so that the section ends within 8 minutes
-FEWEST_SECONDS = 30  # in which a row can finish
+FEWEST_SECONDS = 30  # a row is not started with less time left than this
 PRECISIONS = ("int8", "fp16")
 METHOD = (
     "The peer is torch.compile at FP16, with freezing, cudnn.benchmark, channel-last tensors and "
@@ -81,9 +81,8 @@ def model_rows(name: str, batch: int, confined: bool, gpu: Gpu, work: Path) -> l
     manifest, device = bundles["int8"].manifest, peer_device()
     module: Any = peer_module(name, len(manifest.labels))
     module.to(device, torch.float16, memory_format=torch.channels_last)
-    normalised = torch.randn(batch, 3, *manifest.size).to(
-        device, torch.float16, memory_format=torch.channels_last
-    )
+    normalised = torch.randn(batch, 3, *manifest.size)
+    normalised = normalised.to(device, torch.float16, memory_format=torch.channels_last)
     with cuda_context(), closing(Resources()) as resources, ExitStack() as graphs:
         stream = confined_stream() if confined else resources.stream()
         chains = {each: _tuned(bundles[each], gpu, confined, stream) for each in PRECISIONS}
@@ -106,15 +105,14 @@ def model_rows(name: str, batch: int, confined: bool, gpu: Gpu, work: Path) -> l
 def _tuned(
     bundle: Bundle, gpu: Gpu, confined: bool, stream: int
 ) -> tuple[Chain, list[TacticChoice]]:
-    """Nothing is timed that has not given the probe's logits."""
+    """The bundle's whole plan and its tuned tactics, checked against the probe's logits."""
     probe, whole = Probe.decode(bundle.read(PROBE)), bundle.compiled.whole
     assert whole
     images = probe.images[:1].repeat(bundle.manifest.batch, 0)
     if confined:
         chain = orin_chain(bundle, gpu.sm, images, stream)
-        choices = Tuner(
-            chain, WholeJudge(probe, whole), Limits(TUNING_SECONDS, HANG_SECONDS)
-        ).tune()
+        limits = Limits(TUNING_SECONDS, HANG_SECONDS)
+        choices = Tuner(chain, WholeJudge(probe, whole), limits).tune()
     else:
         choices = ensure_engine(bundle, "cuda", gpu).record.chosen.choices[whole.plan]
         launcher, constants = load_kernels(bundle, gpu.sm), read_constants(bundle)[whole]

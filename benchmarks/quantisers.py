@@ -45,9 +45,8 @@ def compare(name: str, calib: Path, data: Path, most: int | None = None) -> Tabl
     sessions = {"FP32": plain_session(plain)}
     for tool, title in (("modelopt", "stock ModelOpt"), ("onnxruntime", "quantize_static")):
         try:
-            sessions[title] = plain_session(
-                stock_int8(tool, plain, sample.images), exact_products=True
-            )
+            quantised = stock_int8(tool, plain, sample.images)
+            sessions[title] = plain_session(quantised, exact_products=True)
         except TokenrtError as error:
             say(str(error))
     examples = open_examples(data, bundle.manifest)
@@ -83,8 +82,5 @@ def compare(name: str, calib: Path, data: Path, most: int | None = None) -> Tabl
 
 
 if __name__ == "__main__":
-    print(
-        compare(
-            sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), *map(int, sys.argv[4:])
-        ).markdown()
-    )
+    table = compare(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), *map(int, sys.argv[4:]))
+    print(table.markdown())

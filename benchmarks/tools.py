@@ -37,14 +37,9 @@ def tables() -> Iterator[Table]:
         environment = os.environ | {"TRITON_CACHE_DIR": f"{folder}/triton"}
 
         def timed(title: str, *arguments: str) -> dict[str, object]:
+            command = [sys.executable, *arguments]
             start = time.perf_counter()
-            subprocess.run(
-                [sys.executable, *arguments],
-                cwd=folder,
-                env=environment,
-                capture_output=True,
-                check=True,
-            )
+            subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=True)
             return {"command": title, "seconds": time.perf_counter() - start}
 
         rows = [timed(f"tokenrt {each}", "-m", "tokenrt", *each.split()) for each in COMMANDS]

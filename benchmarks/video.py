@@ -78,14 +78,8 @@ def tables() -> Iterator[Table]:
             clip = write_clip(folder / "clip.mp4", size, FRAMES if size[0] < 2000 else FRAMES // 4)
             plain = _plain_rate(clip, folder / "plain.mp4", mask)
             ours = run(model, clip, Outputs(folder / "ours.mp4")).rate
-            rows.append(
-                {
-                    "frame": f"{size[1]}x{size[0]}",
-                    "plain frames/s": plain,
-                    "tokenrt frames/s": ours,
-                    "speed-up": ours / plain,
-                }
-            )
+            row = {"frame": f"{size[1]}x{size[0]}", "plain frames/s": plain}
+            rows.append(row | {"tokenrt frames/s": ours, "speed-up": ours / plain})
         method = (
             "An H.264 file in, an overlaid MP4 out, and a model that hands over a mask at no cost. "
             "The plain loop reads, resizes, colours and blends in OpenCV, and has the same encoder."
@@ -96,9 +90,8 @@ def tables() -> Iterator[Table]:
         live = run(slow, moving_scene((1080, 1920), 300, rate=30), Outputs(folder / "live.mp4"))
         p50, p99 = map(live.stages["capture to output"].percentile_ms, (50, 99))
         row = {"shown": live.frames, "dropped": live.drops, "age p50 ms": p50, "age p99 ms": p99}
-        yield Table(
-            "A live source", "1080p at 30 frames/s for 10 s, with a model of 100 ms.", [row]
-        )
+        method = "1080p at 30 frames/s for 10 s, with a model of 100 ms."
+        yield Table("A live source", method, [row])
 
         megabytes = {}
 
@@ -109,11 +102,8 @@ def tables() -> Iterator[Table]:
 
         outputs = Outputs(folder / "long.mp4", folder / "long.jsonl")
         run(model, replace(moving_scene((180, 320), 20_000), count=None), outputs, note_memory)
-        yield Table(
-            "Memory over a long run",
-            "Resident, with a video and results being written.",
-            [megabytes],
-        )
+        method = "Resident, with a video and results being written."
+        yield Table("Memory over a long run", method, [megabytes])
 
 
 def plain_overlay(image: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -39,7 +39,7 @@ def make_engine(
     request = resolve(options, out, data, max_drop)
     if uses_cpu(backend) and backend == "auto" and names_rtx(options.target):
         backend = "rtx" if find_spec("tensorrt_rtx") else backend
-    with _one_build_of(request.folder):
+    with _build_lock(request.folder):
         bundle = _make_bundle(request)
         try:
             return bundle, build_here(bundle, backend)
@@ -50,18 +50,18 @@ def make_engine(
 
 
 def make_bundle(request: Request) -> Bundle:
-    with _one_build_of(request.folder):
+    with _build_lock(request.folder):
         return _make_bundle(request)
 
 
-def _one_build_of(folder: Path) -> AbstractContextManager[None]:
+def _build_lock(folder: Path) -> AbstractContextManager[None]:
     return locked(folder.with_name(f".{folder.name}.lock"))
 
 
 def _make_bundle(request: Request) -> Bundle:
     folder, sms = request.folder, _target_sms(request.options.target)
     check_destination(folder, _inputs_of(request))
-    old, previous = _whole_bundle(folder), previous_calibration(folder)
+    old, previous = _intact_bundle(folder), previous_calibration(folder)
     if old:
         _check_same_origin(request, old)
     graph = flow.rewritten(request)
@@ -78,9 +78,8 @@ def _make_bundle(request: Request) -> Bundle:
     _check_fits(request, graph.result)
     manifest, files = assembled.result
     files[MANIFEST] = encode_manifest(replace(manifest, inputs=inputs))
-    is_kept = (
-        previous and msgspec.structs.replace(previous, verdict=calibration.verdict) == calibration
-    )
+    rejudged = previous and msgspec.structs.replace(previous, verdict=calibration.verdict)
+    is_kept = rejudged == calibration
     if previous and previous.custom and not (is_kept and PRECISION in files):
         content = (folder / PRECISION).read_bytes()
         copy = f"precision.{digest(content)[:8]}.json"
@@ -120,14 +119,14 @@ def existing_or_new(request: Request) -> Bundle:
 
 
 def for_the_cpu_alone(request: Request) -> Bundle:
-    """With no kernels, and so in the work folder, where nobody takes it for one to ship."""
+    """Make a bundle with no kernels. It goes in the work folder, so that nobody ships it."""
     options = replace(request.options, plugins="off")
     folder = request.work / request.folder.name
     return make_bundle(replace(request, options=options, folder=folder, is_folder_chosen=True))
 
 
 def _check_same_origin(request: Request, old: Bundle) -> None:
-    """Exporters call every file model.onnx. Only the same file, changed, replaces its bundle."""
+    """Many exports are named model.onnx, so refuse to replace a bundle made from another path."""
     manifest, weights = old.manifest, request.source.weights
     if request.is_folder_chosen or manifest.weights.digest == weights.digest:
         return
@@ -139,7 +138,7 @@ def _check_same_origin(request: Request, old: Bundle) -> None:
 
 
 def _inputs_of(request: Request) -> list[Path]:
-    """A bundle's own precision file may be its POLICY: what it chose is kept."""
+    """The input files, except the bundle's own precision file: as POLICY, its choices survive."""
     own = request.folder / PRECISION
     return [each for each in request.options.files if each.resolve() != own]
 
@@ -154,7 +153,7 @@ def _check_fits(request: Request, graph: ModelGraph) -> None:
         )
 
 
-def _whole_bundle(folder: Path) -> Bundle | None:
+def _intact_bundle(folder: Path) -> Bundle | None:
     try:
         bundle = open_bundle(folder)
         for name in bundle.manifest.files:

@@ -17,7 +17,7 @@ EDITED = "The choices were edited by hand. A report measures them."
 
 
 def previous_calibration(folder: Path) -> Calibration | None:
-    """That of the bundle about to be replaced, marked as custom if the user has edited it."""
+    """The calibration of the bundle in `folder`, marked as custom if the user has edited it."""
     if not (folder / PRECISION).is_file():
         return None
     previous = read_calibration(folder / PRECISION)
@@ -67,15 +67,12 @@ def ready_calibration(
 def new_calibration(
     request: Request, measuring: Stage[Calibration], previous: Calibration | None
 ) -> Calibration:
-    """Edited choices outlive measuring the same weights and images again, as in an upgrade."""
+    """Measure again, as after an upgrade. The user's edits stay if the inputs are the same."""
     new = replace(measuring.result, weights=request.source.weights.digest, inputs=measuring.key)
     if not (previous and previous.edited):
         return new
-    if (previous.weights, previous.images, previous.policy) != (
-        new.weights,
-        new.images,
-        new.policy,
-    ):
+    same_inputs = previous.weights == new.weights and previous.images == new.images
+    if not (same_inputs and previous.policy == new.policy):
         return new
     return replace(
         _as_edited(new),
@@ -88,7 +85,7 @@ def new_calibration(
 def within_budget(
     request: Request, graph: Stage[ModelGraph], calibration: Calibration
 ) -> Calibration:
-    """A search confirms its own choices. Those that the user gave are confirmed here."""
+    """Check the user's own choices against MAX_DROP. A search checks its choices itself."""
     if not (request.data and (calibration.edited or request.options.policy)):
         return calibration
     verdict = flow.confirmed(request, graph, replace(calibration, verdict="")).result.verdict

@@ -10,7 +10,7 @@ from tokenrt.types import Resize, Task
 
 @dataclass(frozen=True)
 class Framing:
-    """An ONNX file's task is known only once it has been read, so the fit waits for it."""
+    """The resize options. `fit` takes the task, which is known only once an ONNX file is read."""
 
     resize: Resize | None
     crop: float | None

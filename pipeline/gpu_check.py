@@ -4,6 +4,7 @@ import tempfile
 from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 from tokenrt.backends.frames import ALLOWED_LEVELS, open_frames
@@ -18,24 +19,23 @@ from tokenrt.options import BuildOptions
 from tokenrt.pipeline.build import make_bundle
 from tokenrt.pipeline.catalogue import MODELS
 from tokenrt.pipeline.request import resolve
+from tokenrt.types import Precision
 
 
 def main(options: BuildOptions) -> None:
     gpu, failures = find_gpu(), 0
     chosen = options.model or options.weights or options.onnx
     demos = [replace(options, model=name) for name, spec in MODELS.items() if spec.demo_weights]
+    precisions: list[Precision] = [options.precision] if options.precision else ["int8", "fp16"]
     with tempfile.TemporaryDirectory() as folder:
         for each in [options] if chosen else demos:
-            # Batch 1 gets an idle GPU's tactics, and the large one a full GPU's.
+            # Batch 1 is tuned for a mostly idle GPU, and the large batch for a full one.
             large = 16 if each.model == "vt_fpn_r18" else 64
             batches = (options.batch,) if options.batch else (1,) if chosen else (1, large)
-            for precision in (options.precision,) if options.precision else ("int8", "fp16"):
-                for batch in batches:
-                    wanted = replace(
-                        each, precision=precision, batch=batch, target=(f"sm{gpu.sm}",)
-                    )
-                    bundle = make_bundle(resolve(wanted, Path(folder, f"{each.model}-{precision}")))
-                    failures += check_bundle(bundle, gpu).count(False)
+            for precision, batch in product(precisions, batches):
+                wanted = replace(each, precision=precision, batch=batch, target=(f"sm{gpu.sm}",))
+                bundle = make_bundle(resolve(wanted, Path(folder, f"{each.model}-{precision}")))
+                failures += check_bundle(bundle, gpu).count(False)
 
     from tokenrt.plugins.check import check_kernels
 
@@ -72,8 +72,6 @@ def _check_engine(bundle: Bundle, gpu: Gpu, backend: str, plugins: str | None) -
         layers = running.layer_names()
         reformats = sum("reformat" in name.lower() for name in layers)
         counts = f", {len(layers)} layers, {reformats} reformats"
-    print(
-        f"ok   {title}, {engine.title}: {engine.record.chosen.milliseconds:.3f} ms{counts}",
-        flush=True,
-    )
+    milliseconds = engine.record.chosen.milliseconds
+    print(f"ok   {title}, {engine.title}: {milliseconds:.3f} ms{counts}", flush=True)
     return True

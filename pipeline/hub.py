@@ -9,10 +9,10 @@ def download(repository: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     cached = try_to_load_from_cache(repository, "model.safetensors")
+    if isinstance(cached, str):
+        return Path(cached)
     try:
-        return Path(
-            cached if isinstance(cached, str) else hf_hub_download(repository, "model.safetensors")
-        )
+        return Path(hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # the hub's client, its HTTP library and the OS all raise here
         raise TokenrtError(
             f"Cannot download {repository} from huggingface.co ({type(error).__name__}). "

@@ -13,13 +13,12 @@ def imagenet_labels() -> list[str]:
     tables = Path(str(timm.origin)).parent / "data" / "_info"
     lines = (tables / "imagenet_synset_to_lemma.txt").read_text("utf-8").splitlines()
     names = dict(line.split("\t") for line in lines)
-    return [
-        f"{each} {names[each]}" for each in (tables / "imagenet_synsets.txt").read_text().split()
-    ]
+    synsets = (tables / "imagenet_synsets.txt").read_text().split()
+    return [f"{synset} {names[synset]}" for synset in synsets]
 
 
 def with_names(classes: list[str]) -> list[str]:
-    """ImageNet's synsets get their names too, and its whole list of names gets its synsets."""
+    """Expand ImageNet synsets, or ImageNet's whole list of names, to full `synset name` labels."""
     labels = imagenet_labels()
     if len(classes) == len(labels):
         pairs = zip(classes, map(display_name, labels), strict=True)

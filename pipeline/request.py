@@ -70,7 +70,7 @@ class Request:
     work: Path  # where the stages keep their results; all precisions share it
     data: Path | None = None
     max_drop: float | None = None
-    is_folder_chosen: bool = True  # by OUT, and not after the model's name
+    is_folder_chosen: bool = True  # True if OUT gave it, False if it is named after the model
 
     @property
     def batch(self) -> int:
@@ -82,7 +82,7 @@ class Request:
 
     @property
     def origin(self) -> str:
-        """Tells two files of one name apart. It survives moving them along with the bundle."""
+        """Tells apart weights files of one name. It is unchanged if they move with the bundle."""
         if self.source.weights.origin != "user" or not self.source.path:
             return self.source.weights.origin
         path = self.source.path
@@ -196,7 +196,7 @@ def _demo_ranges(model: str) -> Path:
 
 
 def _normalisation(options: BuildOptions, stated: Normalisation | None) -> Normalisation:
-    """The user's word wins over the exporter's. With neither, there is no default."""
+    """MEAN and STD override what the exporter stated. There is no default."""
     mean = options.mean or (stated and stated.mean)
     std = options.std or (stated and stated.std)
     if not (mean and std):

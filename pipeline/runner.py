@@ -23,7 +23,7 @@ PACKAGES = ("torch", "onnx", "onnx-graphsurgeon", "nvidia-modelopt", "triton")
 
 
 class HashedPath:
-    """A file or folder as a stage's input: what it holds counts, and where it is does not."""
+    """A file or folder as a stage's input. The key depends on its content, not on its path."""
 
     def __init__(self, path: Path, hash_content: Callable[[Path], str] = file_digest) -> None:
         self.path, self._hash_content = path, hash_content
@@ -51,7 +51,7 @@ class Stage(Generic[Output]):
 
     @cached_property
     def inputs_key(self) -> str:
-        """Known without running anything. A bare Path has none, and so is an error."""
+        """A hash of the inputs, found without running anything. A bare Path input is an error."""
         inputs = msgspec.json.encode(self._inputs, enc_hook=lambda each: each.inputs_key)
         return digest(self._function.__name__, inputs)
 
@@ -61,13 +61,12 @@ class Stage(Generic[Output]):
             return self._run()
         path = self._folder / f"{self._function.__name__}.stage"
         with locked(path.with_suffix(".lock")):
-            seal, _, content = (path.read_bytes() if path.exists() else b"").partition(b"\n")
-            if seal == self._seal(content):
-                return msgspec.msgpack.decode(
-                    content, type=get_type_hints(self._function)["return"]
-                )
+            checksum, _, content = (path.read_bytes() if path.exists() else b"").partition(b"\n")
+            if checksum == self._checksum(content):
+                result_type = get_type_hints(self._function)["return"]
+                return msgspec.msgpack.decode(content, type=result_type)
             content = msgspec.msgpack.encode(output := self._run())
-            write_whole(path, self._seal(content) + b"\n" + content)
+            write_whole(path, self._checksum(content) + b"\n" + content)
             return output
 
     def _run(self) -> Output:
@@ -75,8 +74,8 @@ class Stage(Generic[Output]):
         with stage(self._title) if self._title else nullcontext():
             return self._function(*inputs)
 
-    def _seal(self, content: bytes) -> bytes:
-        """Differs if the stored result is of other inputs, or is damaged."""
+    def _checksum(self, content: bytes) -> bytes:
+        """Covers the key and the content, so it detects both a stale and a damaged result."""
         return digest(self.key, content).encode()
 
 

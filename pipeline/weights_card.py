@@ -40,10 +40,7 @@ def read_card(path: Path) -> dict[str, Any]:
 def notice_of(spec: ModelSpec, path: Path) -> str:
     """The limit on the use of these weights, and of all that are trained from them."""
     demo = spec.demo_weights
-    if (
-        demo
-        and demo.stat().st_size == path.stat().st_size
-        and file_digest(demo) == file_digest(path)
-    ):
+    is_same_size = demo and demo.stat().st_size == path.stat().st_size
+    if demo and is_same_size and file_digest(demo) == file_digest(path):
         return DEMO_NOTICE
     return str(read_card(path).get("notice", ""))

@@ -40,19 +40,19 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
 
-    def split_heads(self, x: Tensor, asker: slice | None) -> list[Tensor]:
+    def split_heads(self, x: Tensor, query_tokens: slice | None) -> list[Tensor]:
         """Queries, keys and values, as (batch, tokens, heads, head)."""
-        if asker is None:
+        if query_tokens is None:
             parts = self.qkv(x).split(self.width, -1)
         else:
             weights, biases = self.qkv.weight.split(self.width), self.qkv.bias.split(self.width)
-            parts = map(F.linear, (x[:, asker], x, x), weights, biases)
+            parts = map(F.linear, (x[:, query_tokens], x, x), weights, biases)
         heads = (self.width // HEAD_WIDTH, HEAD_WIDTH)
         return [part.reshape(*part.shape[:2], *heads) for part in parts]
 
-    def forward(self, x: Tensor, asker: slice | None = None) -> Tensor:
-        """(batch, tokens, width). With `asker`, only those tokens make queries."""
-        query, key, value = self.split_heads(x, asker)
+    def forward(self, x: Tensor, query_tokens: slice | None = None) -> Tensor:
+        """`x` is (batch, tokens, width). If `query_tokens` is given, only they make queries."""
+        query, key, value = self.split_heads(x, query_tokens)
         logits = query.transpose(1, 2) @ key.permute(0, 2, 3, 1) * HEAD_WIDTH**-0.5
         return self.proj((logits.softmax(-1) @ value.transpose(1, 2)).transpose(1, 2).flatten(2))
 

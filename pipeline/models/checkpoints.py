@@ -47,7 +47,7 @@ def read_state(path: Path, landmark: str | None = None) -> State:
 def read_checkpoint(path: Path, landmark: str | None) -> tuple[State, dict[str, Any]]:
     """The tensors, and the training script's options if it saved them as `args`.
 
-    `landmark` names one of the network's tensors. What stands before it is a prefix.
+    `landmark` names one of the network's tensors. Any prefix on it is stripped from all names.
     """
     content = _load(path)
     found = {

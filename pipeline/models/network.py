@@ -39,6 +39,5 @@ def new_network(spec: ModelSpec, labels: list[str], size: Size) -> Network:
 def normalise(images: np.ndarray | Tensor) -> Tensor:
     """(batch, height, width, 3) BGR uint8 to the networks' input."""
     rgb = torch.as_tensor(images).flip(-1) / 255
-    return ((rgb - rgb.new_tensor(IMAGENET_MEAN)) / rgb.new_tensor(IMAGENET_STD)).permute(
-        0, 3, 1, 2
-    )
+    normalised = (rgb - rgb.new_tensor(IMAGENET_MEAN)) / rgb.new_tensor(IMAGENET_STD)
+    return normalised.permute(0, 3, 1, 2)

@@ -90,7 +90,7 @@ class VTResNet(Backbone):
 
 
 class TokenNeck(nn.Module):
-    """In place of an FPN's convolutions: the levels talk through one set of tokens."""
+    """Replaces an FPN's convolutions: one transformer mixes the tokens of all the levels."""
 
     TOKENS = 8
 

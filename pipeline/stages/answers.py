@@ -1,4 +1,4 @@
-"""Checks that an imported graph, ends and all, gives the answers of the user's own file."""
+"""Checks that an imported graph, with our input and outputs, answers as the user's file does."""
 
 import cv2
 import numpy as np
@@ -11,7 +11,7 @@ from tokenrt.preprocess import resize_mask
 from tokenrt.result import Result
 
 PROBABILITY_SLACK = 3e-3
-WRONG_PIXELS = 0.005  # near ties
+WRONG_PIXELS = 0.005  # the share of pixels that may differ, as near ties can flip
 
 
 def check_answers(
@@ -22,15 +22,16 @@ def check_answers(
     multi_label: bool,
 ) -> None:
     backend = CpuBackend(onnx.ModelProto.FromString(model.SerializeToString()))
-    for image, theirs in zip(images, ending.arranged(outputs), strict=True):
-        ours = backend.run(image[None])
-        if "mask" in ours:
-            agrees = _masks_agree(ours["mask"][0].astype(np.uint8), _classes(theirs, ending))
+    for image, expected in zip(images, ending.arranged(outputs), strict=True):
+        actual = backend.run(image[None])
+        if "mask" in actual:
+            agrees = _masks_agree(actual["mask"][0].astype(np.uint8), _classes(expected, ending))
         elif ending.kind == "class indices":
-            agrees = ours["logits"].argmax() == round(theirs.item())
+            agrees = actual["logits"].argmax() == round(expected.item())
         else:
-            chances = Result([], ours["logits"][0], image.shape[:2], multi_label).probabilities
-            agrees = np.allclose(chances, _probabilities(theirs, ending), 0, PROBABILITY_SLACK)
+            result = Result([], actual["logits"][0], image.shape[:2], multi_label)
+            wanted = _probabilities(expected, ending)
+            agrees = np.allclose(result.probabilities, wanted, 0, PROBABILITY_SLACK)
         if not agrees:
             raise TokenrtError(
                 f"The file's output was read as {ending.kind}, and then gives other answers than "
@@ -41,7 +42,8 @@ def check_answers(
 def _probabilities(values: np.ndarray, ending: Ending) -> np.ndarray:
     if ending.kind != "logits":
         return np.array([1 - values[0], values[0]]) if len(values) == 1 else values
-    odds = np.exp((logits := np.r_[0, values] if len(values) == 1 else values) - logits.max())
+    logits = np.r_[0, values] if len(values) == 1 else values
+    odds = np.exp(logits - logits.max())
     return np.asarray(odds / odds.sum())
 
 
@@ -54,12 +56,12 @@ def _classes(values: np.ndarray, ending: Ending) -> np.ndarray:
     return np.where(none, len(values), values.argmax(0)).astype(np.uint8)
 
 
-def _masks_agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
+def _masks_agree(actual: np.ndarray, expected: np.ndarray) -> bool:
     """Where the sizes differ, edges may be drawn either way, so only the insides count."""
-    sure = np.ones(ours.shape, bool)
-    if ours.shape != theirs.shape:
-        small, size = sorted((ours, theirs), key=np.size)[0], max(ours.shape, theirs.shape)
+    compared = np.ones(actual.shape, bool)
+    if actual.shape != expected.shape:
+        small, size = sorted((actual, expected), key=np.size)[0], max(actual.shape, expected.shape)
         edges = cv2.morphologyEx(small, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
-        edges, ours, theirs = (resize_mask(each, size) for each in (edges, ours, theirs))
-        sure = edges == 0
-    return bool(np.sum(sure & (ours != theirs)) <= WRONG_PIXELS * sure.sum())
+        edges, actual, expected = (resize_mask(each, size) for each in (edges, actual, expected))
+        compared = edges == 0
+    return bool(np.sum(compared & (actual != expected)) <= WRONG_PIXELS * compared.sum())

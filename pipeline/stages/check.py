@@ -16,7 +16,7 @@ def check_images(size: Size) -> np.ndarray:
 
 
 def run_logits(content: bytes, images: np.ndarray) -> np.ndarray:
-    """As one batch where the graph allows, since that is what breaks a wrong Reshape."""
+    """Run the images as one batch if the graph allows, since that exposes a wrong Reshape."""
     model = onnx.load_from_string(content)
     fixed = has_fixed_batch(model)
     backend = CpuBackend(model)

@@ -58,7 +58,10 @@ def convert(
 
 
 def _safer(graph: ModelGraph, calibration: Calibration, tolerances: Tolerances) -> Calibration:
-    """For ranges that came with the weights. Choices that the user made are never changed."""
+    """Move layers to FP16 until the probe is strict enough, for stored ranges only.
+
+    Choices that the user made are never changed.
+    """
     if calibration.custom or calibration.inputs or not calibration.sensitivity:
         return calibration
     from tokenrt.calib.policy import until_probe_can_tell

@@ -34,7 +34,7 @@ def export_network(network: Network) -> onnx.ModelProto:
 
 
 def plain_export(network: Network) -> onnx.ModelProto:
-    """As anyone would export it. Stored ranges use the tracing exporter's node names."""
+    """A plain `torch.onnx.export`. Stored ranges depend on the tracing exporter's node names."""
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
@@ -58,7 +58,7 @@ def random_network(spec: ModelSpec, size: Size, labels: list[str] | None = None)
     for name, part in network.module.named_modules():
         if isinstance(part, torch.nn.BatchNorm2d):
             part.momentum = 1.0
-            # Quiet residual branches, as trained ones are; loud ones make rounding chaotic.
+            # Keep residual branches small, as trained ones are. Large ones amplify rounding errors.
             torch.nn.init.constant_(part.weight, 0.2 if name.endswith(last) else 1.0)
     with torch.no_grad():
         network.module.train()(normalise(probe_images(size)[:4]))

@@ -53,7 +53,7 @@ def _budget(request: Request) -> Budget | None:
 def assembled(
     request: Request, graph: Stage[ModelGraph], calibration: Calibration, sms: list[int]
 ) -> Stage[tuple[Manifest, dict[str, bytes]]]:
-    """Its result is kept as the bundle itself, so the stages after the reference keep no file."""
+    """The bundle itself is this result's cache, so the stages after the reference store none."""
     options, precision, batch = request.options, request.precision, request.batch
     reference = Stage("Making the probe", run_reference, graph, keep_in=request.work)
     is_random = request.source.weights.origin == "random"

@@ -44,7 +44,7 @@ class Imported:
     classes: int
     ends_in: str
     multi_label: bool
-    adds_none: bool  # its last class is ours, for pixels that have none of the file's
+    adds_none: bool  # we added a last class, for pixels that are in none of the file's classes
 
 
 def import_onnx(
@@ -56,20 +56,19 @@ def import_onnx(
     usual_size: Size | None = None,
 ) -> Imported:
     """`usual_size` is for a file that takes any size, when none is asked for."""
-    graph = gs.import_onnx(
-        _at_our_opset(onnx.inliner.inline_local_functions(load_onnx(path)), path)
-    )
+    inlined = onnx.inliner.inline_local_functions(load_onnx(path))
+    graph = gs.import_onnx(_at_our_opset(inlined, path))
     size = _settle_input(graph, path, size, usual_size)
     graph.outputs = [_chosen_output(graph, path, output)]
     output = graph.outputs[0].name
     prune(graph)
     for tensor in (each for node in graph.nodes for each in node.outputs):
-        tensor.shape = None  # the file's may be stale, or name axes as it likes
-    images, (first,) = probe_images(size)[-CHECKED_IMAGES:], graph.inputs
+        tensor.shape = None  # the file's shapes may be stale, or use other names for the axes
+    images, (graph_input,) = probe_images(size)[-CHECKED_IMAGES:], graph.inputs
     canonicalise(graph)
     _check_not_scaled_twice(graph, path, normalisation)
     rgb = (images[..., ::-1] / 255 - normalisation.mean) / normalisation.std
-    outputs = _run_file(path, first, output, rgb[..., ::-1] if normalisation.is_bgr else rgb)
+    outputs = _run_file(path, graph_input, output, rgb[..., ::-1] if normalisation.is_bgr else rgb)
     take_pixels(graph, normalisation.mean, normalisation.std, normalisation.is_bgr)
     _check_simplified(graph, images, outputs)
     scores, ending = to_scores(graph, outputs)
@@ -110,21 +109,22 @@ def _check_not_scaled_twice(graph: gs.Graph, path: Path, normalisation: Normalis
     )
 
 
-def _run_file(path: Path, first: gs.Variable, output: str, images: np.ndarray) -> np.ndarray:
-    """That output of the file as it is, for normalised images with their channels last."""
-    feed = (images.transpose(0, 3, 1, 2) if first.shape[1] == 3 else images).astype(np.float32)
+def _run_file(path: Path, graph_input: gs.Variable, output: str, images: np.ndarray) -> np.ndarray:
+    """Run the unmodified file on normalised channel-last images, and return that output."""
+    is_channel_first = graph_input.shape[1] == 3
+    feed = (images.transpose(0, 3, 1, 2) if is_channel_first else images).astype(np.float32)
     model = load_onnx(path)
     model.ir_version = min(model.ir_version, 10)  # ONNX Runtime may be older than the exporter
     try:
         session = open_session(model)
-        outputs = [session.run([output], {first.name: each[None]})[0] for each in feed]
+        outputs = [session.run([output], {graph_input.name: each[None]})[0] for each in feed]
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise TokenrtError(f"{path} does not run: {str(error).splitlines()[0][:300]}") from error
     return np.concatenate(list(map(np.atleast_1d, outputs)))
 
 
 def _check_simplified(graph: gs.Graph, images: np.ndarray, outputs: np.ndarray) -> None:
-    """Indices may flip at a tie, so they are left to the check of the answers."""
+    """Compare with the file's outputs. Indices may flip at a tie, so they are checked later."""
     graph.outputs[0].name = "logits"
     prune(graph)
     if outputs.dtype.kind == "f" and (outputs % 1).any():
@@ -165,9 +165,9 @@ def _settle_input(graph: gs.Graph, path: Path, size: Size | None, usual: Size | 
         raise TokenrtError(f"{path} must take one FP32 batch of RGB images, but takes {found}.")
     sides = slice(2, 4) if shape[1] == 3 else slice(1, 3)
     own = [side if isinstance(side, int) and side > 0 else None for side in shape[sides]]
-    if size is None and not (own[0] and own[1]) and not (size := usual):
+    size = size or ((own[0], own[1]) if own[0] and own[1] else usual)
+    if not size:
         raise TokenrtError(f"{path} takes images of any size. Choose one with SIZE.")
-    size = size or (own[0] or 0, own[1] or 0)
     if any(side not in (None, wanted) for side, wanted in zip(own, size, strict=True)):
         raise TokenrtError(f"{path} takes only {own[0]}x{own[1]}. Leave SIZE out.")
     check_input_limits(size)

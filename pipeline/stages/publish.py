@@ -1,4 +1,4 @@
-"""Puts a new bundle in the old one's place in one step. Only what our records list is replaced."""
+"""Replaces a bundle atomically. Only the files that our own records list are replaced."""
 
 import ctypes
 import os
@@ -20,7 +20,7 @@ AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
 @dataclass(frozen=True)
 class _Listing:
-    """What shows a manifest.json, of any format, to be ours."""
+    """The fields that identify a manifest.json as ours, in any format version."""
 
     format: int
     calibration_images: list[str]
@@ -55,7 +55,7 @@ def publish(folder: Path, files: Mapping[str, bytes], keep_engines: bool) -> Non
         stale = _engine_files(folder, PORTABLE if keep_engines else "*.plan")
         _stage(folder, staging, files, ours | stale)
         try:
-            if not _exchange(staging, folder):  # network file systems cannot
+            if not _exchange(staging, folder):  # network file systems have no atomic exchange
                 folder.rename(_beside(folder, "old"))
                 staging.rename(folder)
         finally:
@@ -83,7 +83,7 @@ def _stage(folder: Path, staging: Path, files: Mapping[str, bytes], ours: set[Pa
 
 
 def _link_or_copy(source: str, target: str) -> None:
-    """A link stays the same file, even while it is being written."""
+    """Prefer a hard link, which stays the same file even if something is still writing it."""
     try:
         os.link(source, target)
     except OSError:

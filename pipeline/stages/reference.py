@@ -1,4 +1,4 @@
-"""What FP32 makes of the probe's images. All precisions share it."""
+"""The FP32 graph's outputs on the probe's images, which all precisions share."""
 
 from dataclasses import dataclass
 

@@ -23,7 +23,7 @@ class Normalisation:
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    origin: str  # who says so
+    origin: str  # where the values came from, for messages
     is_bgr: bool = False  # the order of the network's channels
 
     @classmethod
@@ -39,7 +39,7 @@ class Normalisation:
 class Resizing:
     fit: Fit | None  # None if it is one that we cannot reproduce
     origin: str
-    description: str = ""  # of one that we cannot
+    description: str = ""  # describes the resize when `fit` is None
 
     @classmethod
     def of(cls, resize: Resize, crop: float, interpolation: Any, origin: object) -> "Resizing":
@@ -65,14 +65,14 @@ class ClassNames:
 
 @dataclass(frozen=True)
 class Stated:
-    """None where nothing says."""
+    """What the exporter stated. A field is None if nothing states it."""
 
     normalisation: Normalisation | None = None
     resizing: Resizing | None = None
-    size: Size | None = None  # for a file that takes any
+    size: Size | None = None  # for a file that takes any input size
     names: ClassNames | None = None
     is_multi_label: bool | None = None
-    is_bgr: bool | None = None  # it holds whoever gives the normalisation
+    is_bgr: bool | None = None  # applies even if the user gives MEAN and STD
 
     def or_else(self, other: "Stated") -> "Stated":
         unknown = [each.name for each in fields(self) if getattr(self, each.name) is None]
@@ -95,6 +95,7 @@ def as_size(sides: Sequence[Any]) -> Size:
 
 @contextmanager
 def understanding(path: Path) -> Iterator[None]:
+    """Turn an error from parsing a malformed configuration into one that names the file."""
     try:
         yield
     except (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError) as error:

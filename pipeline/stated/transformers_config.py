@@ -1,6 +1,6 @@
 """Hugging Face transformers' `preprocessor_config.json` and `config.json`.
 
-What a key means, and what holds without it, depends on the image processor's class.
+What a key means, and its default, depends on the image processor's class.
 """
 
 import re
@@ -85,7 +85,7 @@ def _normalisation(kind: str, settings: Settings, path: Path) -> Normalisation |
         mean, std = mean + settings["image_mean"], std * settings["image_std"]
     if settings.get("include_top"):  # EfficientNet's processor then divides a second time
         std = std * settings["image_std"]
-    # It gives `pixels * scale - offset` to the normalisation, of pixels in 0 to 1.
+    # The processor normalises `pixels * scale - offset`, where pixels are in 0 to 1.
     is_rescaled = settings.get("do_rescale", True)
     scale = 255 * settings.get("rescale_factor", 1 / 255) if is_rescaled else 255
     offset = 1 if is_rescaled and settings.get("rescale_offset") else 0
@@ -93,7 +93,7 @@ def _normalisation(kind: str, settings: Settings, path: Path) -> Normalisation |
 
 
 def _resizing(kind: str, settings: Settings, path: Path) -> tuple[Resizing | None, Size | None]:
-    """With the size that comes out of it."""
+    """The processor's resize and its output size. Both are None if it does not resize."""
     if not settings.get("do_resize", True):
         return None, None
     unknown = Resizing(None, str(path), "a resize whose steps it does not all state"), None

@@ -52,7 +52,7 @@ class DeviceViews:
 def augmented(
     images: Tensor, masks: Tensor, generator: torch.Generator, mirror: bool
 ) -> tuple[Tensor, Tensor]:
-    """From uint8 BGR. What a view takes in from beyond the frame is void."""
+    """Augment uint8 BGR images and their masks. Pixels from outside the frame become void."""
 
     def uniform(low: float, high: float, *shape: int) -> Tensor:
         unit = torch.rand(len(images), *shape, generator=generator, device=images.device)
@@ -63,7 +63,8 @@ def augmented(
     matrix[:, 0, 0], matrix[:, 1, 1] = span * turn * 2 ** uniform(-0.15, 0.15), span
     matrix[:, :, 2] = uniform(-1, 1, 2) * (1 - span).abs()[:, None]
     grid = F.affine_grid(matrix, [len(images), 1, *masks.shape[1:]], align_corners=False)
-    grey = (light := images / 255).mean(-1, keepdim=True)
+    light = images / 255
+    grey = light.mean(-1, keepdim=True)
     light = torch.lerp(grey, light, uniform(0.6, 1.4, 1, 1, 1)).clamp(1e-4, 1)
     light = light**2 ** uniform(-0.5, 0.5, 1, 1, 1) * uniform(0.7, 1.3, 1, 1, 1)
     light = (light * uniform(0.93, 1.07, 1, 1, 3)).clamp(0, 1)

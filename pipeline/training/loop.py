@@ -32,11 +32,11 @@ SAVE_SECONDS = 20  # on a GPU an epoch may take less time than its checkpoint
 
 @dataclass(frozen=True)
 class Settings:
-    """What the user changes of a recipe."""
+    """The user's overrides of a recipe."""
 
     epochs: int | None = None
     batch: int | None = None
-    rate: float | None = None  # of the new layers; the pretrained ones keep their share of it
+    rate: float | None = None  # the new layers' learning rate; the pretrained rate scales with it
     mirror: bool = True
 
 
@@ -50,7 +50,7 @@ class Recipe:
     frozen: tuple[str, ...]
     frozen_statistics: bool
     fewest_steps: int = 150  # a small set gets more epochs
-    on_device: bool = False  # whole-size views made there, and mixed precision
+    on_device: bool = False  # augment whole images on the GPU, and use mixed precision
 
 
 _STEM = ("conv1", "bn1", "layer1")
@@ -107,31 +107,32 @@ def fit(
     trainer = _Trainer(network, training, settings)
     device, epochs = trainer.device, trainer.epochs
     # These are also the checkpoint's keys.
-    place: dict[str, Any] = {"epoch": 0, "best_score": -1.0, "best": {}}
-    place["run"] = f"{run_key}on device" if trainer.recipe.on_device else run_key
+    run_state: dict[str, Any] = {"epoch": 0, "best_score": -1.0, "best": {}}
+    run_state["run"] = f"{run_key}on device" if trainer.recipe.on_device else run_key
     if checkpoint.exists():
-        saved = _read_checkpoint(checkpoint, place["run"], device)
+        saved = _read_checkpoint(checkpoint, run_state["run"], device)
         trainer.module.load_state_dict(saved.pop("module"))
         trainer.optimizer.load_state_dict(saved.pop("optimizer"))
-        place = saved
-        say(f"Resuming after epoch {place['epoch']}.")
+        run_state = saved
+        say(f"Resuming after epoch {run_state['epoch']}.")
     say(f"Training on the {device.type}: {len(training)} images, {len(validation)} to choose on.")
     saved_at = time.monotonic()
-    for epoch in range(place["epoch"], epochs):
+    for epoch in range(run_state["epoch"], epochs):
         line = f"epoch {epoch + 1}/{epochs}: loss {trainer.train_epoch(epoch):.3f}"
         if (epochs - 1 - epoch) % max(1, epochs // 8) == 0:
             score = _validate(network, validation, device)
             line += f", validation {score:.2f}"
-            if score >= place["best_score"]:
-                place |= {"best_score": score, "best": copy.deepcopy(trainer.module.state_dict())}
+            if score >= run_state["best_score"]:
+                run_state["best_score"] = score
+                run_state["best"] = copy.deepcopy(trainer.module.state_dict())
         say(line)
-        place["epoch"] = epoch + 1
+        run_state["epoch"] = epoch + 1
         if device.type != "cuda" or time.monotonic() >= saved_at + SAVE_SECONDS:
             saved_at = time.monotonic()
-            trainer.save(checkpoint, place)
-    trainer.module.load_state_dict(place["best"])
+            trainer.save(checkpoint, run_state)
+    trainer.module.load_state_dict(run_state["best"])
     trainer.module.cpu().eval()
-    return float(place["best_score"])
+    return float(run_state["best_score"])
 
 
 class _Trainer:
@@ -172,9 +173,9 @@ class _Trainer:
             )
         return total / self._steps
 
-    def save(self, checkpoint: Path, place: dict[str, Any]) -> None:
+    def save(self, checkpoint: Path, run_state: dict[str, Any]) -> None:
         state = {"module": self.module.state_dict(), "optimizer": self.optimizer.state_dict()}
-        torch.save(state | place, content := io.BytesIO())  # its own writer hides a full disk
+        torch.save(state | run_state, content := io.BytesIO())  # its own writer hides a full disk
         write_whole(checkpoint, content.getvalue())
 
     def _batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -207,13 +208,10 @@ def _optimizer(module: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
         parameter.requires_grad_(not name.startswith(recipe.frozen))
         rate = recipe.pretrained_rate if name.startswith(recipe.pretrained) else recipe.new_rate
         groups.setdefault((rate, 0.05 if parameter.ndim > 1 else 0), []).append(parameter)
-    return torch.optim.AdamW(
-        [
-            {"params": group, "lr": lr, "weight_decay": decay}
-            for (lr, decay), group in groups.items()
-        ],
-        fused=True,
-    )
+    parameter_groups = [
+        {"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in groups.items()
+    ]
+    return torch.optim.AdamW(parameter_groups, fused=True)
 
 
 def _training_mode(module: nn.Module, recipe: Recipe) -> None:
@@ -233,15 +231,14 @@ def _loss(logits: Tensor, truth: Tensor) -> Tensor:
     # Cross-entropy, plus a soft IoU that counts small classes as much as large ones.
     logits = F.interpolate(logits, truth.shape[1:], mode="bilinear").permute(0, 2, 3, 1)
     labelled = truth != VOID
-    log_chance, truth = logits[labelled].log_softmax(1), truth[labelled]
-    log_right = log_chance.gather(1, truth[:, None])[:, 0]
+    log_probabilities, truth = logits[labelled].log_softmax(1), truth[labelled]
+    log_right = log_probabilities.gather(1, truth[:, None])[:, 0]
     true = torch.bincount(truth, minlength=logits.shape[-1])
     right = logits.new_zeros(len(true)).index_add(0, truth, log_right.exp())
-    iou = right / (true + log_chance.exp().sum(0) - right + 1)
+    iou = right / (true + log_probabilities.exp().sum(0) - right + 1)
     present = true > 0
-    return -log_right.sum() / max(len(truth), 1) + (
-        (1 - iou) * present
-    ).sum() / present.sum().clamp(min=1)
+    cross_entropy = -log_right.sum() / max(len(truth), 1)
+    return cross_entropy + ((1 - iou) * present).sum() / present.sum().clamp(min=1)
 
 
 @torch.no_grad()

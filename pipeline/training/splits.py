@@ -35,7 +35,7 @@ def open_splits(folder: Path, task: Task) -> tuple[Dataset, Dataset]:
 
 
 def hold_out(dataset: Dataset) -> tuple[Dataset, Dataset]:
-    """Set aside a tenth of each folder in two runs: neighbouring files are often near copies."""
+    """Hold out a tenth of each folder, in two blocks: neighbouring files are often near copies."""
     held: set[int] = set()
     for _, group in groupby(range(len(dataset)), lambda at: dataset.examples[at].path.parent):
         indices = list(group)

@@ -98,10 +98,8 @@ def save_with_ranges(network: Network, images: list[Path], out: Path) -> None:
             return
         stored = load_network(network.spec, scratch)
         rewritten = rewrite(export_network(stored).SerializeToString())[0]
-        results, probe = (
-            ResultMaker(stored.labels, False),
-            Tolerances.measured(rewritten, stored.size),
-        )
+        results = ResultMaker(stored.labels, False)
+        probe = Tolerances.measured(rewritten, stored.size)
         calibration = calibrate(rewritten, sample.images, results, probe)
         calibration = msgspec.structs.replace(calibration, images=sample.fingerprints)
         say(f"  {calibration.verdict}")

@@ -10,12 +10,7 @@ from tokenrt.pipeline import hub
 from tokenrt.pipeline.models.ceit import DEPTH, CeiT, resize_positions
 from tokenrt.pipeline.models.checkpoints import read_state
 from tokenrt.pipeline.models.network import Network
-from tokenrt.pipeline.models.weights import (
-    State,
-    head_name,
-    load_network,
-    stored_tensors,
-)
+from tokenrt.pipeline.models.weights import State, head_name, load_network, stored_tensors
 
 CLASS_TOKEN_LEAK = 0.05  # LN2's scale: CeiT adds LN2(cls) to the class token, DeiT does not
 GELU_FLOOR = 0.17  # lifts the first GELU's output above zero ...
@@ -64,6 +59,7 @@ def _start_from_deit(model: CeiT, size: tuple[int, int], images: Tensor) -> None
 
 
 def _mlp_as_leff(deit: State, block: str) -> State:
+    """LeFF weights that approximate a DeiT block's MLP, with an identity depthwise convolution."""
     fc1, fc2 = deit[f"{block}mlp.fc1.weight"], deit[f"{block}mlp.fc2.weight"]
     gain, shift = deit[f"{block}norm2.weight"], deit[f"{block}norm2.bias"]
     hidden = torch.ones(len(fc1))
@@ -87,13 +83,11 @@ def _mlp_as_leff(deit: State, block: str) -> State:
 
 def _fit_patch_embedding(model: CeiT, deit: State, images: Tensor) -> None:
     """Ridge regression from the stem's 4x4 patches to DeiT's embedding of the same pixels."""
+    deit_weight, deit_bias = deit["patch_embed.proj.weight"], deit["patch_embed.proj.bias"]
     patches, targets = [], []
     for batch in images.split(16):
         patches.append(F.unfold(model.i2t.backbone(batch), 4, stride=4))
-        embedded = F.conv2d(
-            batch, deit["patch_embed.proj.weight"], deit["patch_embed.proj.bias"], 16
-        )
-        targets.append(embedded.flatten(2))
+        targets.append(F.conv2d(batch, deit_weight, deit_bias, 16).flatten(2))
     x, y = (torch.cat(part).transpose(1, 2).flatten(0, 1).double() for part in (patches, targets))
     centred = x - x.mean(0)
     gram = centred.T @ centred

@@ -22,7 +22,7 @@ def plain(name: str) -> str:
 
 
 def first_indices(labels: Sequence[str]) -> list[int]:
-    """Labels that repeat are one class. By the whole label: ImageNet's two cranes are not."""
+    """Each label's first index. Whole labels are compared, so ImageNet's two cranes differ."""
     seen: dict[str, int] = {}
     return [seen.setdefault(label, at) for at, label in enumerate(labels)]
 

@@ -12,7 +12,7 @@ from tokenrt.preprocess import as_bgr, resize_mask
 
 Colour = tuple[int, int, int]  # RGB
 
-# What moves stands out from what it moves on.
+# Vehicles and people get bright colours, to stand out from the road.
 STREET_COLOURS: dict[str, Colour] = {
     **dict.fromkeys(("road", "street"), (110, 60, 190)),
     **dict.fromkeys(("pavement", "sidewalk"), (235, 130, 220)),
@@ -23,7 +23,7 @@ STREET_COLOURS: dict[str, Colour] = {
     "sky": (110, 190, 255),
     "building": (140, 95, 60),
 }
-APART = 70  # the least distance in RGB from those to the other classes' colours
+MIN_DISTANCE = 70  # in RGB, between a street colour in use and a generated colour
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Paint:
         opacity: float = 0.5,
         given: Mapping[str, Colour] | None = None,
     ) -> "Paint":
-        """`show` and `given` name classes as `plain` writes them."""
+        """The class names in `show` and `given` must be normalised with `plain`."""
         names, known = list(map(plain, labels)), STREET_COLOURS | dict(given or {})
         taken = [known[name] for name in names if name in STREET_COLOURS]
         spare = (c for c in map(_hue, range(9999)) if all(_apart(c, each) for each in taken))
@@ -60,7 +60,7 @@ class Paint:
         return picture
 
     def following(self, classes: np.ndarray) -> "Paint":
-        """The paint in which each of the 256 classes looks as `classes` of it does in this one."""
+        """A paint that draws class `i` as this one draws class `classes[i]`."""
         return Paint(self.colours[classes], self.shown[classes], self.opacity)
 
 
@@ -71,4 +71,4 @@ def _hue(at: int) -> Colour:
 
 
 def _apart(one: Colour, other: Colour) -> bool:
-    return sum((a - b) ** 2 for a, b in zip(one, other, strict=True)) >= APART**2
+    return sum((a - b) ** 2 for a, b in zip(one, other, strict=True)) >= MIN_DISTANCE**2

@@ -79,7 +79,7 @@ def letterbox(frame: np.ndarray, size: Size) -> np.ndarray:
 
 
 def letterbox_place(given: Size, size: Size) -> tuple[Size, Size]:
-    """The frame's size there, and its corner."""
+    """The frame's size inside the letterbox, and its (top, left) corner."""
     zoom = min(size[0] / given[0], size[1] / given[1])
     height, width = (max(1, round(side * zoom)) for side in given)
     return (height, width), ((size[0] - height) // 2, (size[1] - width) // 2)
@@ -108,7 +108,10 @@ def resize_mask(mask: np.ndarray, size: Size) -> np.ndarray:
 def crop_steps(
     given: Size, fit: Fit, size: Size
 ) -> tuple[list[Size], tuple[float, float, float, float]]:
-    """A resize and a centre crop, as torchvision's: the halvings, and the box kept of the last."""
+    """Plan torchvision's resize and centre crop.
+
+    Returns the size after each halving, and the box (left, top, right, bottom) to keep of the last.
+    """
     (height, width), halvings = given, []
     full_height, full_width = (int(side / fit.crop + 1e-6) for side in size)
     if fit.resize == "crop":  # the frame keeps its shape
@@ -133,8 +136,7 @@ def _resize_and_crop(frame: np.ndarray, fit: Fit, size: Size) -> np.ndarray:
     first = max(0, int(top - reach))
     lines, (height, width) = frame[first : int(bottom + reach) + 1], size
     method = Image.Resampling[str(fit.interpolation).upper()]
-    narrow = Image.fromarray(lines).resize(
-        (width, len(lines)), method, (left, 0, right, len(lines))
-    )
+    columns = (left, 0, right, len(lines))
+    narrow = Image.fromarray(lines).resize((width, len(lines)), method, columns)
     box = (0, top - first, width, bottom - first)
     return np.asarray(narrow.resize((width, height), method, box))

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-CONFIDENCE = "confidence"  # a whole plan gives it beside its mask, if asked
+CONFIDENCE = "confidence"  # an optional output of a segmenter's whole-graph launch plan
 
 
 class Backend(Protocol):

@@ -15,9 +15,8 @@ class CudaBackend(ReplayingBackend):
         whole, batch = bundle.compiled.whole, bundle.manifest.batch
         assert whole
         plan = bundle.compiled.plan(whole)
-        ports = dict(
-            zip((*whole.inputs, *whole.outputs), (*plan.inputs, *plan.outputs), strict=True)
-        )
+        names = (*whole.inputs, *whole.outputs)
+        ports = dict(zip(names, (*plan.inputs, *plan.outputs), strict=True))
         super().__init__(name, ports, batch)
         launcher = load_kernels(bundle, sm, plan.kernels_of(choices))
         self._resources.on_close(launcher.close)

@@ -21,9 +21,10 @@ from tokenrt.paint import Paint
 from tokenrt.preprocess import check_frame
 from tokenrt.utils.console import say
 
-LARGEST_SIDE = 8192  # larger frames stay on the CPU,
-MOST_BYTES = 2**29  # and so do frames, or their pictures, past this many bytes at once
-# From the CPU: two for rounding less often, and one by which its instruction sets differ.
+LARGEST_SIDE = 8192  # larger frames are left to the CPU
+MOST_BYTES = 2**29  # the size of each pinned pool; what does not fit is left to the CPU
+# Grey levels of difference from the CPU: two because the GPU rounds less often, and one because
+# the CPU's own result varies with its instruction set.
 ALLOWED_LEVELS = 3
 
 
@@ -43,22 +44,23 @@ class GpuFrames:
         launcher = load_kernels(bundle, gpu.sm, kernels.values())
         self._operations = FrameOperations(launcher, kernels, backend.stream)
         self._frames, self._pictures = PinnedPool(MOST_BYTES), PinnedPool(MOST_BYTES)
-        self._is_right: bool | None = None  # known from the first frame on, as the next is
-        self.is_mapped = {False: False, True: False}  # for frames that are not tinted, and that are
+        # The first frame decides both of these. `is_mapped` is indexed by whether we tint.
+        self._matches_cpu: bool | None = None
+        self.is_mapped = {False: False, True: False}
 
     def close(self) -> None:
-        """After the backend's, which waits for a run."""
+        """Close the backend first, since that waits for any run in progress."""
         for each in (self._frames, self._pictures, self._operations):
             each.close()
 
     def stage(self, frame: np.ndarray) -> Staged | None:
-        """None for a frame that is left to the CPU."""
+        """Copy a frame to pinned memory. Returns None if the CPU must prepare it instead."""
         if check_frame(frame) == 1 or max(frame.shape) > LARGEST_SIDE:
             return None
         shape = frame.shape[0], frame.shape[1], frame.shape[2]
-        if self._is_right is None:
+        if self._matches_cpu is None:
             self._rehearse(shape)
-        if not self._is_right:
+        if not self._matches_cpu:
             return None
         box, passes = resize_plan(shape, self._manifest.fit, self._manifest.size)
         if not (pinned := self._frames.take(frame[box].shape)):
@@ -73,7 +75,7 @@ class GpuFrames:
         paint: Paint | None = None,
         least_confidence: float = 0,
     ) -> dict[str, np.ndarray]:
-        """Arrays among `inputs` were prepared on the CPU. With `paint`, the rest get pictures."""
+        """Arrays in `inputs` are already prepared. With `paint`, staged frames get pictures."""
         backend, is_mapped = self._backend, self.is_mapped[paint is not None]
         before, after, pictures = list[Operation](), list[Operation](), []
         with backend.in_use():
@@ -97,7 +99,7 @@ class GpuFrames:
         return answers
 
     def levels_off(self, shape: Shape) -> int:
-        """The most that any byte differs from the CPU's on noise, mapped or copied."""
+        """The largest difference from the CPU on noise, over both mapped and copied memory."""
         with self._backend.in_use():
             rehearsal = self._rehearsal(shape)
             return max(starmap(rehearsal.levels_off, product(rehearsal.uses, (True, False))))
@@ -115,15 +117,15 @@ class GpuFrames:
     def _rehearse(self, shape: Shape) -> None:
         """Chooses between mapping and copying, and checks the kernels against the CPU."""
         with self._backend.in_use():
-            if self._is_right is not None:  # another camera came first
+            if self._matches_cpu is not None:  # another camera came first
                 return
             rehearsal = self._rehearsal(shape)
             for is_tinted in rehearsal.uses if self._gpu.is_integrated else ():
                 timed = partial(rehearsal.microseconds, is_tinted)
                 self.is_mapped[is_tinted] = min((True, False), key=timed)
             levels = max(rehearsal.levels_off(use, self.is_mapped[use]) for use in rehearsal.uses)
-            self._is_right = levels <= ALLOWED_LEVELS
-            if not self._is_right:
+            self._matches_cpu = levels <= ALLOWED_LEVELS
+            if not self._matches_cpu:
                 say(f"The GPU's resize or tint is {levels} grey levels off, so the CPU does both.")
 
 

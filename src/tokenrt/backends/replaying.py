@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenrt.backends import CONFIDENCE
 from tokenrt.bundle.launch_plan import Port
-from tokenrt.cuda.operations import Download, Operation, ReplaceableGraph, Upload
+from tokenrt.cuda.operations import Download, Operation, ReplaceableGraph, Upload, enqueue_all
 from tokenrt.cuda.resources import Resources
 from tokenrt.cuda.streams import cuda_context, synchronise
 from tokenrt.errors import CLOSED, TokenrtError
@@ -26,7 +26,9 @@ class ReplayingBackend(ABC):
     def __init__(self, name: str, tensors: Mapping[str, Port], largest_batch: int) -> None:
         self.name, self.ports = name, tensors
         self.outputs: Sequence[str] = [each for each in tensors if each != "images"]
-        self._lock, self._failures, self._resources = threading.RLock(), 0, Resources()
+        self._lock = threading.RLock()
+        self._failures = 0
+        self._resources = Resources()
         self.stream = self._resources.stream()
         self._host = {
             tensor: self._resources.pinned((largest_batch, *port.shape), port.dtype)
@@ -40,13 +42,13 @@ class ReplayingBackend(ABC):
         self._resources.on_close(partial(_close_all, self._graphs))
 
     def close(self) -> None:
-        """Waits for a run on another thread."""
+        """Wait for any run on another thread, and then free everything."""
         with self._lock:
             self._resources.close()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """The stream and the buffers are this thread's, and the context is current."""
+        """Lock the stream and the buffers for this thread, and make the CUDA context current."""
         with self._lock, cuda_context():
             if self._resources.is_closed:
                 raise TokenrtError(CLOSED)
@@ -60,11 +62,11 @@ class ReplayingBackend(ABC):
             return self.run_between([self.upload_of(images)], len(images), names, [])
 
     def address(self, tensor: str, image: int) -> int:
-        """On the GPU."""
+        """The device address of one image's slice of a tensor."""
         return self._device[tensor] + image * self._host[tensor].strides[0]
 
     def upload_of(self, images: np.ndarray, first: int = 0) -> Upload:
-        """What puts these prepared images in the batch, from its image `first` on."""
+        """Copy prepared images to pinned memory at batch index `first`, and return the upload."""
         pinned = self._host["images"][first : first + len(images)]
         pinned[:] = images
         return Upload(self.address("images", first), pinned.ctypes.data, pinned.nbytes)
@@ -76,15 +78,14 @@ class ReplayingBackend(ABC):
         outputs: Sequence[str],
         after: Sequence[Operation],
     ) -> dict[str, np.ndarray]:
-        """The network and these operations, in one launch and one wait. Call it while `in_use`."""
+        """Run `before`, the network and `after` in one launch and one wait. Needs `in_use`."""
         key = (tuple(map(type, before)), batch, tuple(outputs), tuple(map(type, after)))
         compute = partial(self._compute_and_download, batch, outputs)
-        if not (is_replayed := self._replay(key, [*before, *after])):
-            for operation in before:
-                operation.enqueue(self.stream)
+        is_replayed = self._replay(key, [*before, *after])
+        if not is_replayed:
+            enqueue_all(before, self.stream)
             compute()
-            for operation in after:
-                operation.enqueue(self.stream)
+            enqueue_all(after, self.stream)
         synchronise(self.stream)
         answers = {name: self._host[name][:batch].copy() for name in outputs}
         # The first run is not captured: TensorRT finishes setting up in it.
@@ -99,7 +100,7 @@ class ReplayingBackend(ABC):
 
     @abstractmethod
     def _compute(self, batch: int, outputs: Sequence[str]) -> None:
-        """Put the network on the stream, from `self._device["images"]` to at least these."""
+        """Enqueue the network, from `self._device["images"]` to at least `outputs`."""
 
     def _compute_and_download(self, batch: int, outputs: Sequence[str]) -> None:
         self._compute(batch, outputs)

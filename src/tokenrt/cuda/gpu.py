@@ -25,12 +25,12 @@ class Gpu:
     cuda: str  # the newest CUDA that the driver runs
     multiprocessors: int = 0
     board: str = ""  # a Jetson's model: every Orin's GPU has the same name
-    unit: str = ""  # tells this one from others like it
+    unit: str = ""  # a hash that tells this GPU from others of the same model
     is_integrated: bool = False  # it shares the CPU's memory, as a Jetson's does
 
     @property
     def identity(self) -> str:
-        """GPUs that agree in this may share engines."""
+        """GPUs with the same identity can share engines."""
         return f"{self.name} {self.board} sm{self.sm} x{self.multiprocessors}"
 
 
@@ -56,7 +56,7 @@ def driver() -> Any:
 
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: object, result: int = 0) -> Any:
-    """cuda-bindings returns (status, *results). This gives the result at that index."""
+    """Call cuda-bindings, which returns (status, *results). If it succeeds, give one result."""
     status, *results = function(*arguments)
     if int(status):
         raise TokenrtError(f"CUDA's {function.__name__} failed with {status.name}.")
@@ -96,7 +96,7 @@ def camera_names() -> dict[str, str]:
 
 
 def read_fact(path: Path) -> str:
-    """What the system keeps in a small file; nothing, where it has none."""
+    """The text of a small system file, or an empty string if it cannot be read."""
     try:
         return path.read_text(errors="replace").strip("\0\n")
     except OSError:

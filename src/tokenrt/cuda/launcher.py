@@ -52,8 +52,8 @@ class Launcher:
     ) -> None:
         for at, (launch, choice) in enumerate(plan.launches(choices, addresses.asked)):
             values = [addresses.resolve(each, batch, choice.early) for each in launch.arguments]
-            # The first launch follows someone else's work. Only a kernel that takes `early`
-            # waits for its inputs by itself, which those of format 1 do not.
+            # The first launch follows work that is not ours, so it never overlaps. Only kernels
+            # with an `early` argument wait for their inputs themselves; format 1 has none.
             waits = any(each.space == "early" for each in launch.arguments)
             overlaps = self.overlaps and choice.overlaps and waits and at > 0
             self.launch_of(launch.kernel, launch.programs(batch), values, overlaps).enqueue(stream)
@@ -70,7 +70,7 @@ class Launcher:
 
 
 def load_kernels(bundle: Bundle, sm: int, names: Collection[str] | None = None) -> Launcher:
-    """Those named, or else all."""
+    """Load the named kernels, or all of them if `names` is None."""
     if not (cubins := bundle.compiled.cubins_for(sm)):
         raise TokenrtError(f"{bundle.folder} has no kernels for SM {sm}. Add it with TARGET.")
     wanted = (cubin for cubin in cubins if names is None or cubin.kernel in names)

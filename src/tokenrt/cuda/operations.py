@@ -1,4 +1,4 @@
-"""A copy or a launch as a value, which can go on a stream or take another's place in a graph."""
+"""Copies and kernel launches as values, which can be enqueued or can update a graph's node."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -58,11 +58,11 @@ class KernelLaunch:
     cubin: Cubin
     grid: tuple[int, int, int]
     arguments: tuple[int, ...]
-    overlaps: bool = False  # it may start before the launch before it has ended
+    overlaps: bool = False  # may start before the previous launch has ended
 
     def enqueue(self, stream: int) -> None:
         cuda, parameters = driver(), self._parameters()
-        config = self._shaped(cuda.CUlaunchConfig())
+        config = self._with_dimensions(cuda.CUlaunchConfig())
         config.hStream = cuda.CUstream(stream)
         if self.overlaps:
             attribute, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
@@ -73,20 +73,20 @@ class KernelLaunch:
 
     def replace(self, graph: CudaGraph, node: Any) -> None:
         cuda, parameters = driver(), self._parameters()
-        launch = self._shaped(cuda.CUDA_KERNEL_NODE_PARAMS())
+        launch = self._with_dimensions(cuda.CUDA_KERNEL_NODE_PARAMS())
         launch.func, launch.kernelParams = self.function, parameters.ctypes.data
         call(cuda.cuGraphExecKernelNodeSetParams, graph.executable, node, launch)
 
-    def _shaped(self, launch: Any) -> Any:
+    def _with_dimensions(self, launch: Any) -> Any:
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = self.grid
         launch.blockDimX, launch.blockDimY, launch.blockDimZ = self.cubin.threads, 1, 1
         launch.sharedMemBytes = self.cubin.shared_bytes
         return launch
 
     def _parameters(self) -> np.ndarray:
-        """The parameters' addresses, which is what the driver takes, and then their values.
+        """The array of pointers that the driver takes, followed by the values that they point to.
 
-        Of a 32-bit value it reads the first four bytes, which are the low ones.
+        For a 32-bit parameter the driver reads the value's first four bytes, the low ones.
         """
         values = self.arguments + (0,) * SCRATCH_PARAMETERS
         block = np.empty(2 * len(values), np.uint64)
@@ -98,10 +98,15 @@ class KernelLaunch:
 Operation = Upload | Download | KernelLaunch
 
 
-class ReplaceableGraph:
-    """A graph of `compute` between operations, which others of the same types may replace.
+def enqueue_all(operations: Sequence[Operation], stream: int) -> None:
+    for operation in operations:
+        operation.enqueue(stream)
 
-    So one graph serves frames of any size, wherever in memory each of them lies.
+
+class ReplaceableGraph:
+    """A CUDA graph of `before`, `compute` and `after`, whose operations can be updated in place.
+
+    Each must keep its type. So one graph serves frames of any size, at any address.
     """
 
     def __init__(

@@ -16,10 +16,10 @@ from tokenrt.cuda.operations import Download, Upload
 from tokenrt.cuda.resources import Resources
 from tokenrt.cuda.streams import CudaGraph, microseconds, synchronise
 
-# In microseconds. A shorter plan is repeated inside its graph, or the graph's launch would decide.
-SHORTEST_GRAPH = 100
-SAMPLE = 1000  # replays are timed together until they take this long,
-LONG_RUN = 20_000  # and a plan that takes this long is timed once
+# All three are in microseconds.
+SHORTEST_GRAPH = 100  # a shorter plan is repeated in its graph, or launch overhead would dominate
+SAMPLE = 1000  # one sample is enough replays to take this long
+LONG_RUN = 20_000  # a plan that takes this long is timed only once
 SAMPLES = 3
 
 
@@ -63,7 +63,7 @@ class Chain(ResidentPlan):
         self._outputs = [
             self._resources.device_memory(self.batch * port.nbytes) for port in plan.outputs
         ]
-        self.timed_seconds = 0.0  # of the GPU's, in `microseconds`
+        self.timed_seconds = 0.0  # the GPU time that `microseconds` has used so far
 
     def run(
         self,
@@ -71,9 +71,9 @@ class Chain(ResidentPlan):
         asked: Collection[int] = (0,),
         inputs: Sequence[np.ndarray] = (),
     ) -> list[np.ndarray]:
-        """The outputs asked for, as they are stored. `inputs` replace the first of its own images.
+        """Return the `asked` outputs in their stored layout. `inputs` overwrite the first images.
 
-        Memory starts as NaN, so that whatever is left unwritten shows.
+        The outputs and the workspace start as NaN, to expose anything that is left unwritten.
         """
         batch, ports = len(inputs[0]) if inputs else self.batch, self.plan.outputs
         given = [np.ascontiguousarray(each) for each in inputs]
@@ -84,7 +84,7 @@ class Chain(ResidentPlan):
             if size:
                 call(driver().cuMemsetD8Async, address, 0xFF, batch * size, self.stream)
         results = [np.empty((batch, *ports[at].stored_shape), ports[at].dtype) for at in asked]
-        # As a graph, since launches that come from Python one by one are too far apart to overlap.
+        # Use a graph, since separate launches from Python are too far apart to overlap.
         outputs = self.plan.output_addresses(self._outputs, asked)
         enqueue = partial(self.enqueue, choices, self._inputs, outputs, batch)
         with closing(CudaGraph(enqueue, self.stream)) as graph:
@@ -97,7 +97,7 @@ class Chain(ResidentPlan):
     def graph(
         self, choices: Sequence[TacticChoice], repeats: int = 1, step: int | None = None
     ) -> CudaGraph:
-        """Of the plan without its optional outputs; or of one step, which has the one choice."""
+        """Capture the plan without its optional outputs, or only `step`, given its one choice."""
         plan, outputs = self.plan, self.plan.output_addresses(self._outputs, ())
         if step is not None:
             plan, outputs = replace(plan, steps=(plan.steps[step],), conditions=()), self._outputs
@@ -110,7 +110,7 @@ class Chain(ResidentPlan):
         return CudaGraph(enqueue, self.stream)
 
     def microseconds(self, choices: Sequence[TacticChoice], step: int | None = None) -> float:
-        """The longer a run takes, the fewer are timed."""
+        """The time of one run of the plan, or of `step`. Slower plans get fewer replays."""
         with closing(self.graph(choices, 1, step)) as graph:
             first = self._timed(graph, 1)  # it also uploads the graph, so it is only an estimate
             if first >= LONG_RUN:

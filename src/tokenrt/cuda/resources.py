@@ -13,10 +13,10 @@ from tokenrt.errors import TokenrtError
 
 
 class Resources:
-    """They are freed by `close`, or else when this is collected, on whichever thread that is.
+    """GPU resources, freed by `close` or by garbage collection on any thread.
 
-    pycuda frees only where its context is current, so its objects stay in here, and callers get
-    plain addresses and handles.
+    pycuda can free an object only while its context is current. So pycuda's objects stay in this
+    class, and callers get plain addresses and handles.
     """
 
     def __init__(self) -> None:
@@ -32,11 +32,11 @@ class Resources:
         return not self._finalizer.alive
 
     def on_close(self, release: Callable[[], object]) -> None:
-        """The last to be added is called first. It must not refer to the owner."""
+        """Callbacks run in reverse order. One that refers to the owner would keep it alive."""
         self._releases.append(release)
 
     def stream(self) -> int:
-        """It is non-blocking, so other threads may use the default stream while it is captured."""
+        """A non-blocking stream, so other threads may use the default stream during a capture."""
         with cuda_context() as pycuda:
             held = [pycuda.Stream(int(driver().CUstream_flags.CU_STREAM_NON_BLOCKING))]
         self.on_close(held.clear)  # pycuda destroys a stream with its last reference
@@ -49,7 +49,7 @@ class Resources:
         return int(memory)
 
     def pinned(self, shape: tuple[int, ...], dtype: str = "uint8") -> np.ndarray:
-        """The GPU can also map it. Nothing may touch it after `close`."""
+        """A pinned array that the GPU can also map. It must not be used after `close`."""
         with cuda_context() as pycuda:
             flags = pycuda.host_alloc_flags.DEVICEMAP
             array = pycuda.pagelocked_empty(shape, np.dtype(dtype), mem_flags=flags)
@@ -57,7 +57,7 @@ class Resources:
         return np.asarray(array)
 
     def upload(self, content: bytes | np.ndarray, stream: int) -> int:
-        """It waits for `stream` alone: a wait for the device spoils other threads' captures."""
+        """Waits only for `stream`, since a device-wide wait spoils other threads' captures."""
         array = np.frombuffer(content, np.uint8)
         address = self.device_memory(array.nbytes)
         if array.nbytes:
@@ -70,6 +70,6 @@ class Resources:
 def _free(releases: list[Callable[[], object]]) -> None:
     while releases:
         release = releases.pop()
-        # After a fault on the GPU every call fails, and would hide the error that is on its way.
+        # After a fault on the GPU every call fails, which would hide the original error.
         with suppress(TokenrtError), cuda_context():
             release()

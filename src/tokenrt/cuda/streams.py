@@ -39,7 +39,7 @@ def cuda_context() -> Iterator[Any]:
 
 
 def outside_capture(action: Callable[[], None]) -> None:
-    """Do it now, or when this thread's capture ends: garbage is collected at any moment."""
+    """Run `action` now, or after this thread's capture: a finalizer can fire during one."""
     if _capturing.postponed is None:
         action()
     else:
@@ -47,12 +47,12 @@ def outside_capture(action: Callable[[], None]) -> None:
 
 
 class CudaGraph:
-    """What `enqueue` puts on the stream. Calling it puts that there again, in one launch."""
+    """Captures what `enqueue` puts on the stream. Calling the object launches the graph."""
 
     def __init__(self, enqueue: Callable[[], object], stream: int) -> None:
         cuda, self.stream = driver(), stream
         with ExitStack() as undo:
-            # The captured graph is kept, since its nodes name those of the executable one.
+            # The captured graph is kept, since its nodes are the handles for later updates.
             captured = _capture(enqueue, stream)
             undo.callback(cuda.cuGraphDestroy, captured)
             self.executable = call(cuda.cuGraphInstantiate, captured, 0)
@@ -95,7 +95,7 @@ def synchronise(stream: int) -> None:
 
 
 def microseconds(replay: Callable[[], object], stream: int, replays: int = 1) -> float:
-    """One of several replays that are queued behind each other, by the GPU's own clock."""
+    """The mean time of `replays` replays, queued back to back and timed with CUDA events."""
     cuda = driver()
     with ExitStack() as events:
         start, end = (call(cuda.cuEventCreate, 0) for _ in range(2))

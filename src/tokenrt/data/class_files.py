@@ -134,7 +134,7 @@ def _parse(lines: list[str], path: Path) -> list[ListedClass]:
     is_header = "name" in columns and not any(title.isdecimal() for title in titles)
     if not is_header or (separator is None and len(list(filter(None, columns))) < 2):
         return _without_header(lines, path)
-    if separator is None:  # spaces also part the words of a name, so the lines' form decides
+    if separator is None:  # names may contain spaces, so match the lines by their form
         return _without_header(lines[1:], path)
     return _table(titles, columns, [_cells(line, separator) for line in lines[1:]], path)
 
@@ -160,9 +160,9 @@ def _table(
         if column == "name" and columns.count("name") > 1 and holds_numbers:
             columns[at] = "number"
     for column in ("name", "number"):
-        twins = [repr(title) for title, own in zip(titles, columns, strict=True) if own == column]
-        if len(twins) > 1:
-            raise TokenrtError(f"{path} has two columns of {column}s, {' and '.join(twins)}.")
+        found = [repr(title) for title, own in zip(titles, columns, strict=True) if own == column]
+        if len(found) > 1:
+            raise TokenrtError(f"{path} has two columns of {column}s, {' and '.join(found)}.")
     classes = []
     for row in rows:
         cells = dict(zip(columns, row, strict=False))
@@ -196,6 +196,6 @@ def _listed(cells: dict[str, str]) -> ListedClass:
 
 
 def _unquoted(line: str) -> str:
-    """Without the quotes that a spreadsheet puts around whole cells. Inches keep theirs."""
+    """Remove the quotes that a spreadsheet puts around whole cells, but not inch marks."""
     quoted_cell = r'(?<![^\s,;:])"((?:[^"]|"")*)"(?![^\s,;:])'
     return re.sub(quoted_cell, lambda cell: cell[1].replace('""', '"'), line).strip()

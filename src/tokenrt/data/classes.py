@@ -1,4 +1,4 @@
-"""A data set's classes: the list that they grow into, and the map that merges them."""
+"""A data set's list of classes, and the class map that merges or drops them."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +12,7 @@ VOID_NAMES = {"void", "unlabelled", "unlabeled", "ignore", "ignored"}
 
 
 class ClassList:
-    """A mask's classes. Names that differ only in case or spacing are one, and void is none."""
+    """A mask's classes. Case and spacing in names are ignored, and void names map to VOID."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names: list[str] = []

@@ -10,7 +10,7 @@ from tokenrt.paint import Colour
 
 
 def read_colours(path: Path) -> dict[str, Colour]:
-    """A data set has them in its classes.txt, or in its masks' palette."""
+    """Read a file of classes or, for a data set, its classes.txt or its masks' palette."""
     places = [each / name for each in (path, path.resolve().parent) for name in CLASS_FILES]
     if not (file := next(filter(Path.is_file, places if path.is_dir() else [path]), None)):
         raise TokenrtError(f"COLOURS is {path}: no file, and no data set with a classes.txt.")

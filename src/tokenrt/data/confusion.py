@@ -1,4 +1,4 @@
-"""Tells when a reference's own answers are wrong, so that no drop from it means anything."""
+"""Detects a reference model whose own answers are wrong, which makes any drop meaningless."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from tokenrt.preprocess import resize_mask
 Pairs = Counter[tuple[int, int]]  # pixels or images, by their true class and their answer
 
 MOSTLY = 0.7
-FEWEST_OF_A_CLASS = 5  # pixels or images, to say where its answers go
+FEWEST_OF_A_CLASS = 5  # pixels or images needed to judge what a class is mistaken for
 LEAST_SKILL = 0.1  # the share of the way from guessing to being always right
 
 
@@ -53,17 +53,17 @@ def why_wrong(pairs: Pairs, labels: Sequence[str]) -> str | None:
 
 
 def _renumbered(answers: dict[int, Counter[int]]) -> list[tuple[int, int]]:
-    """Classes that are mostly answered as one other, which in turn is answered as a third.
+    """(truth, answer) pairs that suggest permuted labels: A is taken for B, and B for another.
 
-    A weak model also loses classes, but to a common one that it does find.
+    A weak model also loses classes, but to a common class that it does recognise.
     """
-    goes_to, shares = {}, {}
+    mistaken_for, shares = {}, {}
     for truth, own in answers.items():
         ((answer, count),) = own.most_common(1)
         if answer != truth and 2 * count > own.total() and count >= FEWEST_OF_A_CLASS:
-            goes_to[truth], shares[truth] = answer, count / own.total()
-    takers = Counter(goes_to.values())
-    moved = {truth: answer for truth, answer in goes_to.items() if takers[answer] == 1}
+            mistaken_for[truth], shares[truth] = answer, count / own.total()
+    times_answered = Counter(mistaken_for.values())
+    moved = {truth: answer for truth, answer in mistaken_for.items() if times_answered[answer] == 1}
     return sorted(
         (truth, answer)
         for truth, answer in moved.items()

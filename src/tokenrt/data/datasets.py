@@ -28,10 +28,9 @@ class Dataset:
     def truth(self, index: int) -> np.ndarray:
         given = self.examples[index].truth
         truth = given() if callable(given) else np.array(given)
-        # As uint8, -1 is VOID.
-        return (
-            truth if self.renumber is None else np.asarray(self.renumber.astype(truth.dtype)[truth])
-        )
+        if self.renumber is None:
+            return truth
+        return np.asarray(self.renumber.astype(truth.dtype)[truth])  # as uint8, -1 is VOID
 
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """A BGR image and its class or mask."""

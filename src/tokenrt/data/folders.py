@@ -33,7 +33,7 @@ _opened: dict[Path, "DataFolder"] = {}
 
 
 def open_folder(folder: Path) -> "DataFolder":
-    """It says what it has found. A command indexes each folder once."""
+    """Index a folder and print what it holds. One command indexes each folder only once."""
     opened = _opened if os.getenv(ONE_COMMAND) == str(os.getpid()) else {}
     if folder not in opened:
         opened[folder] = DataFolder(folder)
@@ -55,7 +55,8 @@ class DataFolder:
         for split in SPLITS if has_splits else [WHOLE]:
             own = [each for each in found.examples if each.split == split and each.path not in seen]
             seen.update(each.path for each in own)
-            self.splits |= {split: own} if own else {}
+            if own:
+                self.splits[split] = own
         if left := len(found.examples) - sum(map(len, self.splits.values())):
             self.notes.append(f"{left} images are in no split, or in a second one: left out there.")
         self._renamed = found.classes
@@ -64,7 +65,7 @@ class DataFolder:
             self.notes.append(f"Classes are merged or dropped as {class_map} says.")
 
     def first(self, *splits: str) -> str | None:
-        """The first of these that there is. A set with no splits stands for any."""
+        """The first of these splits that exists. A data set with no splits gives WHOLE."""
         return next((each for each in (*splits, WHOLE) if each in self.splits), None)
 
     def photos(self, split: str | None) -> list[Path]:
@@ -83,10 +84,8 @@ class DataFolder:
         if self._renamed == found.classes:
             return dataset
         kept = list(dict.fromkeys(without_void(self._renamed)))
-        dataset = dataset.renumbered(
-            kept, [kept.index(n) if n in kept else -1 for n in self._renamed]
-        )
-        return replace(dataset, named=True)
+        indices = [kept.index(name) if name in kept else -1 for name in self._renamed]
+        return replace(dataset.renumbered(kept, indices), named=True)
 
     def describe(self, most_masks: int | None = None, most_classes: int | None = None) -> str:
         counts = []

@@ -19,11 +19,11 @@ from tokenrt.utils.files import digest
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 IMAGE_SUFFIXES |= {".jfif", ".jpe", ".pjpeg", ".avif", ".gif", ".jp2", ".pbm", ".pnm", ".tga"}
-# What lies beside photos and is none: labels, notes and our own outputs.
-PAPERWORK = {".txt", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".md", ".html", ".cache"}
-PAPERWORK |= {".db", ".ini", ".xmp", ".aae"}
+# Files that are expected beside images: labels, notes and our own outputs.
+SIDECARS = {".txt", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".md", ".html", ".cache"}
+SIDECARS |= {".db", ".ini", ".xmp", ".aae"}
 
-DEEP = "has 16 bits"  # Pillow reads such colour as its top 8, and forgets
+IS_16_BIT = "has 16 bits"  # our key in `info`: Pillow cuts 16-bit colour to its top 8 bits
 BITS_PER_SAMPLE = 258  # TIFF's tag
 
 # Our own limit is lower, and is an error.
@@ -53,8 +53,8 @@ def is_still(path: Path) -> bool:
 
 
 def only_images(paths: list[Path]) -> list[Path]:
-    """Any other file may be a photo in a format that is not read, such as HEIC, so it is named."""
-    known = IMAGE_SUFFIXES | PAPERWORK
+    """Keep the images. Warn of unknown files, which may be photos in a format such as HEIC."""
+    known = IMAGE_SUFFIXES | SIDECARS
     if others := [each for each in paths if each.suffix.lower() not in known]:
         kinds = ", ".join(sorted({each.suffix.lower() or "no suffix" for each in others})[:8])
         _say_once(
@@ -81,7 +81,8 @@ def open_upright(path: Path) -> Iterator[Image.Image]:
         with Image.open(path) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
-            image.info[DEEP] = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
+            tiles = getattr(image, "tile", ())
+            image.info[IS_16_BIT] = any(";16" in str(tile[3]) for tile in tiles)
             ImageOps.exif_transpose(image, in_place=True)
             yield image
     except Image.DecompressionBombError:
@@ -91,17 +92,17 @@ def open_upright(path: Path) -> Iterator[Image.Image]:
 
 
 def fingerprint(image: np.ndarray) -> str:
-    """Names an image by its pixels, so that a copy under another name is known."""
+    """A hash of the pixels, which recognises a copy under another name."""
     return digest(image.shape, image.tobytes())[:12]
 
 
 def read_image(path: Path) -> np.ndarray:
     """(height, width, 3) BGR uint8."""
     with open_upright(path) as image:
-        if image.mode[0] in "IF":  # deep grey, which convert() would clip
+        if image.mode[0] in "IF":  # grey with over 8 bits, which convert() would clip
             image = Image.fromarray(_eight_bits(np.asarray(image), _stated_bits(image), path))
-        elif image.info.get(DEEP) and 0 < np.asarray(image)[..., :3].max() < 16:
-            raise _shallow(path)
+        elif image.info.get(IS_16_BIT) and 0 < np.asarray(image)[..., :3].max() < 16:
+            raise _too_dark_error(path)
         elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
             srgb = ImageCms.createProfile("sRGB")
             to_srgb = ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB")
@@ -126,11 +127,11 @@ def _eight_bits(values: np.ndarray, bits: int, path: Path) -> np.ndarray:
             "Save it with 8 bits."
         )
     if white == 65535 and 0 < high < 4096:
-        raise _shallow(path)
+        raise _too_dark_error(path)
     return np.asarray(np.rint(values * (255 / white)).clip(0, 255), np.uint8)
 
 
-def _shallow(path: Path) -> TokenrtError:
+def _too_dark_error(path: Path) -> TokenrtError:
     return TokenrtError(
         f"{path} uses at most 12 of its 16 bits, so it is either nearly black or a camera's raw "
         "values. Scale it so that white is 65535, or save it with 8 bits."

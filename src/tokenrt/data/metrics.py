@@ -7,7 +7,7 @@ from tokenrt.preprocess import resize_mask
 from tokenrt.result import Result
 
 NO_CLASS = -1  # the answer of logits that are not finite
-FEWEST_IMAGES = 10  # resampling fewer says little, and resampling one says that it is certain
+FEWEST_IMAGES = 10  # a bootstrap of fewer is unreliable, and that of one image has no width
 
 
 def overlap_counts(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
@@ -20,14 +20,14 @@ def overlap_counts(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np
 
 
 def answer_of(result: Result) -> np.ndarray:
-    """A class map or a class. Logits that are not finite name none."""
+    """The result's class map or class. Logits that are not finite give NO_CLASS."""
     if result.is_mask:
         return result.output
     return np.array(result.index if np.isfinite(result.logits).all() else NO_CLASS)
 
 
 def count(answer: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
-    """Counts for a class map; or for a class, as one class whose IoU is then top-1."""
+    """`overlap_counts` for a class map. A classifier counts as one class, whose IoU is top-1."""
     if not truth.ndim:
         return np.array([[agreement(answer, truth)], [1], [1]], int)
     return overlap_counts(resize_mask(answer.astype(np.uint8), truth.shape), truth, classes)

@@ -39,7 +39,7 @@ class Damage:
 
 
 def usable_rate(rate: Any) -> float:
-    """Containers without a rate give none, 0, NaN or their clock's."""
+    """Fall back to USUAL_RATE: a container with no rate gives None, 0, NaN or its clock's rate."""
     return float(rate) if rate and math.isfinite(rate) and 0.01 < rate < 1000 else USUAL_RATE
 
 
@@ -64,10 +64,9 @@ class Video:
                 target, options=options, timeout=timeout, metadata_errors="ignore"
             )
         except av.FFmpegError as error:  # whose own text repeats the address
-            failure = (
-                f"Cannot read {self.name} as a video" if is_file else f"Cannot open {self.name}"
-            )
-            raise TokenrtError(f"{failure}: {error.strerror}.") from None
+            if not is_file:
+                raise TokenrtError(f"Cannot open {self.name}: {error.strerror}.") from None
+            raise TokenrtError(f"Cannot read {self.name} as a video: {error.strerror}.") from None
         stream: Any = self._container.streams.best("video")
         if stream is None or stream.codec_context is None:
             raise TokenrtError(f"Cannot read {self.name} as a video: it has no picture.")
@@ -77,7 +76,7 @@ class Video:
         self.rate = usable_rate(self._stream.average_rate or self._stream.guessed_rate)
         seconds = (self._container.duration or 0) / av.time_base
         self.count = self._stream.frames or round(seconds * self.rate) or None
-        # Threads that work on different frames each add one of delay, so a stream has none.
+        # Each frame thread adds a frame of delay, so streams use only slice threads.
         self._may_hide_errors = frame_threads and is_file
         self._stream.thread_type = "AUTO" if self._may_hide_errors else "SLICE"
         self._converter = av.video.reformatter.VideoReformatter()
@@ -102,22 +101,25 @@ class Video:
             yield self.shown(frame), None if frame.time is None else frame.time - start
 
     def frames(self) -> Iterator[Any]:
-        """All that can be decoded. What cannot is counted in `damage`."""
+        """Yield every frame that can be decoded, and count the others in `damage`."""
         import av
 
-        owed, last = 0, None
+        pending, last = 0, None
         for packet in itertools.chain(self.packets(), [None]):  # None drains the decoder
-            owed += packet is not None and not packet.is_discard
+            pending += packet is not None and not packet.is_discard
             try:
                 frames = self._stream.codec_context.decode(packet)
             except av.FFmpegError:
-                frames, lost = [], packet is not None or not self._may_hide_errors
-                owed, self.damage.frames = owed - lost, self.damage.frames + lost
+                frames = []
+                if packet is not None or not self._may_hide_errors:
+                    pending -= 1
+                    self.damage.frames += 1
             for frame in frames:
-                owed, self.damage.frames = owed - 1, self.damage.frames + frame.is_corrupt
+                pending -= 1
+                self.damage.frames += frame.is_corrupt
                 frame.time_base, last = self._stream.time_base, frame.pts
                 yield frame
-        if owed > 0 and self._may_hide_errors:
+        if pending > 0 and self._may_hide_errors:
             yield from self._frames_after(last)
 
     def packets(self) -> Iterator[Any]:
@@ -139,15 +141,12 @@ class Video:
         self.damage.is_cut = bool(failures) or self._ends_early(end, seen)
 
     def shown(self, frame: Any) -> np.ndarray:
-        """With square pixels, and turned or mirrored by its display matrix."""
+        """The frame in BGR with square pixels, rotated or mirrored by its display matrix."""
         self._check_size(frame.width, frame.height)
         image: Any = self._converter.reformat(frame, format="bgr24").to_ndarray()
-        # The container's ratio outranks the codec's, but speaks only of the first size.
-        owner = (
-            self._stream
-            if (frame.width, frame.height) == self._size
-            else self._stream.codec_context
-        )
+        # The container's aspect ratio overrides the codec's, but only at the stream's first size.
+        is_first_size = (frame.width, frame.height) == self._size
+        owner = self._stream if is_first_size else self._stream.codec_context
         if (width := round(frame.width * (owner.sample_aspect_ratio or 1))) != frame.width:
             self._check_size(width, frame.height)
             image = cv2.resize(image, (max(1, width), frame.height))
@@ -157,7 +156,7 @@ class Video:
         return _displayed(image, np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].T)
 
     def _frames_after(self, last: int | None) -> Iterator[Any]:
-        """An error while several threads drain loses the frames behind it. One finds them."""
+        """Decode the end again without frame threads, which lose the frames after an error."""
         import av
 
         with closing(Video(Path(self.name), frame_threads=False)) as again:
@@ -194,10 +193,9 @@ def _displayed(image: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         if abs(turn[0, 0]) < 0.5:
             image, turn = cv2.transpose(image), turn[:, ::-1]
         across, down = turn[0, 0] < 0, turn[1, 1] < 0
-        flipped = (
-            cv2.flip(image, -1 if across and down else int(across)) if across or down else image
-        )
-        return np.ascontiguousarray(flipped)
+        if across or down:
+            image = cv2.flip(image, -1 if across and down else int(across))
+        return np.ascontiguousarray(image)
     centre = (np.array(image.shape[1::-1]) - 1) / 2  # any other angle keeps the frame's size
     return cv2.warpAffine(image, np.c_[turn, centre - turn @ centre], image.shape[1::-1])
 
@@ -207,9 +205,8 @@ def spread_frames(path: Path, count: int | None = None) -> Iterator[np.ndarray]:
     wanted = None
     if count:
         with closing(Video(path)) as video:
-            wanted = set(
-                np.linspace(0, sum(1 for _ in video.packets()) - 1, count).round().tolist()
-            )
+            total = sum(1 for _ in video.packets())
+        wanted = set(np.linspace(0, total - 1, count).round().tolist())
     with closing(Video(path)) as video:
         for index, frame in enumerate(video.frames()):
             if wanted is None or index in wanted:

@@ -1,4 +1,4 @@
-"""Which candidates one backend has, and how each fared."""
+"""Lists one backend's candidate engines, and tries each of them."""
 
 import shutil
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def try_candidates(
         return trial
 
     if backend == "cuda" and gpu:
-        return [attempt(_whole(bundle, gpu))]
+        return [attempt(_tuned_whole_plan(bundle, gpu))]
     kinds, native = bundle.compiled.kinds, Trial([])
     if mode == "on" and bundle.manifest.plugins == "off":
         raise TokenrtError("This bundle was made with PLUGINS=off, so it has no kernels.")
@@ -44,7 +44,7 @@ def try_candidates(
         Path(copy).unlink()
     if not gpu or mode == "off" or not kinds or not _can_run_plugins(bundle, backend, gpu, mode):
         return [attempt(native)]
-    tuned = [_plugins(bundle, gpu, kind) for kind in kinds]
+    tuned = [_tuned_plugins(bundle, gpu, kind) for kind in kinds]
     return [attempt(_together(tuned))] if mode == "on" else _each_then_together(attempt, tuned)
 
 
@@ -74,7 +74,7 @@ def time_of(trial: Trial) -> float:
     return float("inf") if trial.failure else trial.milliseconds or 0.0
 
 
-def _whole(bundle: Bundle, gpu: Gpu) -> Trial:
+def _tuned_whole_plan(bundle: Bundle, gpu: Gpu) -> Trial:
     whole = bundle.compiled.whole
     assert whole
     try:
@@ -85,7 +85,7 @@ def _whole(bundle: Bundle, gpu: Gpu) -> Trial:
     return Trial([], choices=choices, launches=len(launches))
 
 
-def _plugins(bundle: Bundle, gpu: Gpu, kind: str) -> Trial:
+def _tuned_plugins(bundle: Bundle, gpu: Gpu, kind: str) -> Trial:
     joins = [each for each in bundle.compiled.plugins if bundle.compiled.plan(each).kind == kind]
     try:
         return Trial([kind], choices=tune(bundle, joins, gpu.sm))

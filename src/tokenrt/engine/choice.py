@@ -23,9 +23,8 @@ def usable_gpu() -> Gpu:
 def open_on_gpu(bundle: Bundle, backend: str) -> Backend:
     gpu = usable_gpu()
     engine = choose_engine(bundle, backend, gpu, retry=False)
-    return open_candidate(
-        bundle, engine.backend, gpu, engine.record.chosen, engine.path, engine.title
-    )
+    chosen = engine.record.chosen
+    return open_candidate(bundle, engine.backend, gpu, chosen, engine.path, engine.title)
 
 
 def choose_engine(
@@ -45,7 +44,7 @@ def choose_engine(
             passed.append(ensure_engine(bundle, each, gpu, mode, retry))
         except TokenrtError as error:
             failures.append(str(error))
-        if passed and passed[0].record.plugins == "off":  # as an earlier `build` was told
+        if passed and passed[0].record.plugins == "off":  # an earlier `build` had PLUGINS=off
             break
     if not passed and not retry:
         return choose_engine(bundle, backend, gpu, plugins)

@@ -65,9 +65,8 @@ class _Slot:
     def of(cls, bundle: Bundle, backend: str, gpu: Gpu | None, plugins: str | None) -> "_Slot":
         library = _library_name(bundle, backend, gpu)
         files = [bundle.manifest.files.get(each) for each in (GRAPH, PLANS, CONSTANTS)]
-        graph = digest(
-            files, [each.plan for each in bundle.compiled.plugins], bundle.manifest.batch
-        )
+        plugin_plans = [each.plan for each in bundle.compiled.plugins]
+        graph = digest(files, plugin_plans, bundle.manifest.batch)
         home = bundle.folder if is_writable(bundle.folder) else cache_folder() / "plans" / graph
         name = PORTABLE
         if gpu:
@@ -77,7 +76,7 @@ class _Slot:
     def find(self, retry: bool) -> Engine | str:
         """The engine, or why it must be built."""
         path = self.home / self.name
-        if not _record_of(path).exists():  # a read-only bundle may have come with one
+        if not _record_path(path).exists():  # a read-only bundle may have come with one
             path = self.bundle.folder / self.name
         record = _current_record(path, self.library, self.graph, self.plugins, retry)
         if isinstance(record, str):
@@ -97,13 +96,13 @@ class _Slot:
         record = EngineRecord(self.library, gpu_name, self.graph, mode, kept, chosen, trials)
         # A failure under an override must not replace the record of an engine that works.
         if not (chosen.failure and self.plugins):
-            write_whole(_record_of(path), msgspec.json.format(msgspec.json.encode(record)))
+            write_whole(_record_path(path), msgspec.json.format(msgspec.json.encode(record)))
         if gpu:
-            write_whole(_receipt(record, gpu), "")
+            write_whole(_probed_marker(record, gpu), "")
         return Engine(self.backend, path, record)
 
     def _race(self, mode: str) -> tuple[list[Trial], Trial]:
-        """All the trials, and the fastest, whose engine file is moved into this slot."""
+        """Try every candidate, and move the fastest into this slot. Returns (all, fastest)."""
         scratch, portable = self.home / SCRATCH, self.bundle.folder / PORTABLE
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
@@ -119,15 +118,14 @@ class _Slot:
         return trials, chosen
 
 
-def _record_of(engine_file: Path) -> Path:
+def _record_path(engine_file: Path) -> Path:
     return engine_file.with_suffix(".plan.json")
 
 
 def _why_unusable(engine: Engine, precision: Precision) -> str:
     record = engine.record
-    advice = {"int8": "PRECISION=fp16", "fp16": "PRECISION=fp32", "fp32": "a newer TensorRT"}[
-        precision
-    ]
+    by_precision = {"int8": "PRECISION=fp16", "fp16": "PRECISION=fp32", "fp32": "a newer TensorRT"}
+    advice = by_precision[precision]
     if engine.backend == "cuda":
         advice = "BACKEND=tensorrt"
     elif record.plugins == "on":
@@ -139,19 +137,19 @@ def _why_unusable(engine: Engine, precision: Precision) -> str:
 
 
 def _failure_here(bundle: Bundle, engine: Engine, gpu: Gpu) -> str | None:
-    """An engine that was copied from a like machine must pass the probe on this one too."""
-    if (receipt := _receipt(engine.record, gpu)).exists():
+    """Why an engine copied from a similar machine cannot be used here, or None if it can."""
+    if (marker := _probed_marker(engine.record, gpu)).exists():
         return None
     if engine.record.chosen.failure:
         return "the last try failed on another machine"
     if failure := probe_engine(bundle, engine, gpu):
         return f"the last one fails on this machine, where {failure}"
-    write_whole(receipt, "")
+    write_whole(marker, "")
     return None
 
 
-def _receipt(record: EngineRecord, gpu: Gpu) -> Path:
-    """It exists once the record is known to hold on this machine, with this driver."""
+def _probed_marker(record: EngineRecord, gpu: Gpu) -> Path:
+    """A file that exists once the record is confirmed on this machine, with this driver."""
     return cache_folder() / "probed" / digest(msgspec.json.encode(record), vars(gpu))
 
 
@@ -170,7 +168,7 @@ def _current_record(
 ) -> EngineRecord | str:
     """The engine's record, or why the engine must be built."""
     try:
-        record = msgspec.json.decode(_record_of(path).read_bytes(), type=EngineRecord)
+        record = msgspec.json.decode(_record_path(path).read_bytes(), type=EngineRecord)
     except (FileNotFoundError, msgspec.MsgspecError):
         if path.exists():
             return "the last one has no record of being checked"

@@ -1,4 +1,4 @@
-"""Whether a choice of tactics is right: by the probe, and never by another tactic."""
+"""Checks a choice of tactics against the probe. One tactic is never the reference for another."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,7 +13,7 @@ from tokenrt.bundle.kernels import ends_of
 from tokenrt.bundle.launch_plan import Join, Port
 from tokenrt.bundle.probe import Probe, Tensors
 
-# Runs the plan with the tactics in question: (outputs asked for, inputs) to those outputs.
+# Runs the plan with the tactics under test. Takes output indices and inputs; returns the outputs.
 RunPlan = Callable[[Sequence[int], Sequence[np.ndarray]], list[np.ndarray]]
 
 
@@ -36,7 +36,7 @@ class WholeJudge:
             return mismatch
         if CONFIDENCE not in self._outputs:
             return None
-        # With the confidence, another kernel makes the mask.
+        # A different kernel makes the mask when the confidence is asked for, so check it too.
         outputs = run(self._probe.images[:1])
         if not np.isfinite(outputs[CONFIDENCE]).all():
             return "its confidence is not finite"
@@ -53,17 +53,17 @@ class PluginJudge:
         self._probe, self._plan = probe, bundle.compiled.plan(join)
         self._reads, self._writes = ends_of(join, model)
         inline(model)
-        self._rest = [each.name for each in model.graph.output if each.name not in self._writes]
-        self._before = CpuBackend(_part(model, [], self._reads))
-        self._after = CpuBackend(_part(model, self._writes, self._rest)) if self._rest else None
-        self._known: dict[bytes, Tensors] = {}
+        later = [each.name for each in model.graph.output if each.name not in self._writes]
+        self._before = CpuBackend(_subgraph(model, [], self._reads))
+        self._after = CpuBackend(_subgraph(model, self._writes, later)) if later else None
+        self._input_cache: dict[bytes, Tensors] = {}
 
     def inputs(self, images: np.ndarray) -> list[np.ndarray]:
         tensors = []
         for image in images:
-            if (key := image.tobytes()) not in self._known:
-                self._known[key] = self._before.run(image[None])
-            tensors.append(self._known[key])
+            if (key := image.tobytes()) not in self._input_cache:
+                self._input_cache[key] = self._before.run(image[None])
+            tensors.append(self._input_cache[key])
         return [
             port.stored(np.concatenate([each[name] for each in tensors]))
             for name, port in zip(self._reads, self._plan.inputs, strict=True)
@@ -75,13 +75,13 @@ class PluginJudge:
             made = dict(zip(self._writes, map(Port.named, self._plan.outputs, stored), strict=True))
             if self._after is None:
                 return made
-            return made | self._after.run_on({"images": images, **_widened(made)})
+            return made | self._after.run_on({"images": images, **_as_fp32(made)})
 
         # A larger batch would keep the CPU busy. The engine is probed at its largest afterwards.
         return self._probe.mismatch(run, min(batch, 2))
 
 
-def _widened(tensors: Mapping[str, np.ndarray]) -> Tensors:
+def _as_fp32(tensors: Mapping[str, np.ndarray]) -> Tensors:
     """The CPU holds FP16 as FP32."""
     return {
         name: each.astype(np.float32) if each.dtype == np.float16 else each
@@ -89,7 +89,9 @@ def _widened(tensors: Mapping[str, np.ndarray]) -> Tensors:
     }
 
 
-def _part(model: onnx.ModelProto, given: Sequence[str], wanted: Sequence[str]) -> onnx.ModelProto:
+def _subgraph(
+    model: onnx.ModelProto, given: Sequence[str], wanted: Sequence[str]
+) -> onnx.ModelProto:
     """The nodes that make `wanted` from the images and `given`."""
     part = onnx.ModelProto()
     part.CopyFrom(model)

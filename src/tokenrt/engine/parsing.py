@@ -1,4 +1,4 @@
-"""With no GPU, the most that can be checked of TensorRT: that its parser takes the graph."""
+"""Checks that TensorRT's parser accepts the graph, which is all that can be done with no GPU."""
 
 import os
 from functools import partial
@@ -12,7 +12,7 @@ from tokenrt.utils.subprocesses import in_child
 
 
 def check_parses(bundle: Bundle) -> str:
-    """By TensorRT-RTX, the one TensorRT that starts without a GPU. Returns its name."""
+    """Parse with TensorRT-RTX, the only TensorRT that starts without a GPU. Returns its name."""
     name, manifest = rtx_name(), bundle.manifest
     receipt = cache_folder() / "parsed" / digest(name, manifest.files[GRAPH], manifest.batch)
     if not receipt.exists() or os.environ.get(VERBOSE):

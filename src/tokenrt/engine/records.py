@@ -24,12 +24,10 @@ class Trial:
 
     @property
     def title(self) -> str:
-        if self.launches is not None:
-            return (
-                f"one launch plan of {self.launches} launches"
-                if self.launches
-                else "one launch plan"
-            )
+        if self.launches:
+            return f"one launch plan of {self.launches} launches"
+        if self.launches == 0:
+            return "one launch plan"
         return f"{' and '.join(self.kinds)} as plugins" if self.kinds else "no plugins"
 
 
@@ -38,7 +36,7 @@ class EngineRecord:
     """Kept beside an engine's `.plan`, a plain TensorRT file. For `cuda`, it is all there is."""
 
     library: str
-    gpu: str | None  # None for an engine built with no GPU, which has never met the probe
+    gpu: str | None  # None for an engine built with no GPU, and so never probed
     graph: str
     plugins: str
     digest: str  # empty where there is no file
@@ -60,12 +58,12 @@ class Engine:
 
 
 def cache_folder() -> Path:
-    """This user's. With no home to write to, it lasts as long as the process."""
+    """The user's cache folder or, if that is not writable, one that lasts for this process."""
     try:
         folder = user_cache_path("tokenrt", ensure_exists=True)
     except (OSError, RuntimeError):
-        return Path(_passing_folder().name)
-    return folder.resolve() if is_writable(folder) else Path(_passing_folder().name)
+        return Path(_temporary_folder().name)
+    return folder.resolve() if is_writable(folder) else Path(_temporary_folder().name)
 
 
 def is_writable(folder: Path) -> bool:
@@ -73,5 +71,5 @@ def is_writable(folder: Path) -> bool:
 
 
 @cache
-def _passing_folder() -> tempfile.TemporaryDirectory[str]:
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="tokenrt-")

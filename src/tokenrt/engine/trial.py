@@ -1,4 +1,4 @@
-"""Builds, probes and times one candidate, in a process that may crash alone."""
+"""Builds, probes and times one candidate in a child process, so that a crash loses only it."""
 
 from dataclasses import replace
 from functools import partial
@@ -30,7 +30,7 @@ def open_candidate(
 
 
 def try_candidate(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out: Path) -> Trial:
-    """Builds TensorRT's engine at `out`, unless it is there. With no GPU it gets no time."""
+    """Build TensorRT's engine at `out` if it is missing. With a GPU, also probe and time it."""
     try:
         return in_child(partial(_run_trial, bundle, backend, gpu, trial, out))
     except ChildError as error:
@@ -38,7 +38,7 @@ def try_candidate(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, o
 
 
 def probe_engine(bundle: Bundle, engine: Engine, gpu: Gpu) -> str | None:
-    """Why an engine that is built already fails here."""
+    """Probe an existing engine. Returns why it fails, or None."""
     try:
         return in_child(partial(_probe_engine, bundle, engine, gpu))
     except ChildError as error:
@@ -51,7 +51,7 @@ def _probe_engine(bundle: Bundle, engine: Engine, gpu: Gpu) -> str | None:
 
 
 def _mismatch(running: Backend, probe: Probe, largest_batch: int) -> str | None:
-    """A batch size's first run is no graph, so each runs once before it is judged."""
+    """Warm up each batch size first, so that the probe checks the captured CUDA graph."""
     for batch in {1, largest_batch}:
         running.run(probe.images[-1:].repeat(batch, 0))
     return probe.mismatch(running.run, largest_batch)
@@ -72,7 +72,7 @@ def _run_trial(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out:
             plans = _enable_plugins(bundle, gpu, trial)
             with cuda_context():
                 out.write_bytes(build(timings))
-            del plans  # they had to outlive the build
+            del plans  # held until here, so that their kernels stayed loaded during the build
     if not gpu:
         return trial
     running = open_candidate(bundle, backend, gpu, trial, out)

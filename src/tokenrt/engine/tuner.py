@@ -20,11 +20,11 @@ from tokenrt.engine.judges import Judge
 from tokenrt.errors import TokenrtError
 from tokenrt.utils.subprocesses import mark, tell
 
-KernelNames = tuple[str, ...]  # a tactic's, which is how a bad one is known
+KernelNames = tuple[str, ...]  # a tactic's kernels, which identify it in a ban
 Selection = tuple[TacticChoice, ...]  # one for each group
 
 ROUNDS = 2
-CLEAR_GAIN = 0.998  # a smaller one may be the timer's noise
+CLEAR_GAIN = 0.998  # a change must cut the time to this share; a smaller gain may be noise
 HOPELESS = 2  # a tactic this many times slower alone than the best is not timed in the chain
 RANDOM_SELECTIONS = 20
 PROGRESS_SECONDS = 3
@@ -32,7 +32,7 @@ PROGRESS_SECONDS = 3
 
 @dataclass(frozen=True)
 class Limits:
-    gpu_seconds: float  # for timing; the best so far is then kept
+    gpu_seconds: float  # the budget for timing; when it is spent, the best so far is kept
     hang_seconds: float
     banned: tuple[KernelNames, ...] = ()
     may_overlap: bool = True
@@ -40,7 +40,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Suspect:
-    """What was new on the GPU when the process ended."""
+    """What the tuner was trying on the GPU, for the parent to blame if the process dies."""
 
     kernels: KernelNames = ()
     overlaps: bool = False
@@ -50,7 +50,7 @@ class Suspect:
 class StepGroup:
     steps: list[int]
     usable: list[int]  # tactics, the likeliest best first
-    alone: dict[int, float] = field(default_factory=dict)  # the microseconds of those timed
+    alone: dict[int, float] = field(default_factory=dict)  # tactic -> microseconds by itself
 
     @property
     def ranked(self) -> list[int]:
@@ -77,7 +77,10 @@ class Tuner:
         return self._for_steps(chosen)
 
     def _time_alone(self) -> None:
-        """A crash here identifies its tactic. Every group's first is timed, whatever that takes."""
+        """Time each tactic alone, so that a crash identifies it.
+
+        Each group's first tactic is timed even if the budget is spent.
+        """
         turns = [(rank, group) for group in self._groups for rank in range(len(group.usable))]
         turns.sort(key=lambda turn: turn[0])
         for done, (rank, group) in enumerate(turns):
@@ -93,11 +96,11 @@ class Tuner:
         self._slowest_step = max(self._slowest_step, time.monotonic() - start)
 
     def _fastest_chain(self) -> Selection:
-        """Changes one group at a time, those that take longest first."""
-        chosen = self._selecting([group.ranked[0] for group in self._groups])
+        """Coordinate descent on the whole plan's time, starting with the slowest groups."""
+        chosen = self._selection_of([group.ranked[0] for group in self._groups])
         if self._is_out_of_time:
             return chosen
-        likeliest = self._selecting([group.usable[0] for group in self._groups])
+        likeliest = self._selection_of([group.usable[0] for group in self._groups])
         chosen = min((chosen, likeliest), key=self._microseconds)
         weights = [len(group.steps) * min(group.alone.values()) for group in self._groups]
         order = sorted(range(len(weights)), key=weights.__getitem__, reverse=True) * ROUNDS
@@ -108,12 +111,12 @@ class Tuner:
 
     def _best_change(self, chosen: Selection, at: int) -> Selection:
         group = self._groups[at]
-        hopeful = HOPELESS * min(group.alone.values())
+        time_limit = HOPELESS * min(group.alone.values())
         others = [
             TacticChoice(tactic, early, self._overlaps)
             for tactic in group.ranked
             for early in ((True, False) if self._overlaps else (True,))
-            if group.alone[tactic] <= hopeful and (tactic, early) != chosen[at][:2]
+            if group.alone[tactic] <= time_limit and (tactic, early) != chosen[at][:2]
         ]
         if not others or self._is_out_of_time:
             return chosen
@@ -121,13 +124,13 @@ class Tuner:
         for choice in others:
             if self._is_out_of_time:
                 break
-            other = _with(chosen, at, choice)
+            other = _replaced(chosen, at, choice)
             if (took := self._microseconds(other, at)) < CLEAR_GAIN * best:
                 chosen, best = other, took
         return chosen
 
     def _repaired(self, fastest: Selection, mismatch: str) -> Selection:
-        """Finds a selection that passes, and then takes back each faster tactic that still does."""
+        """Find a selection that passes the probe, then restore each faster tactic that passes."""
         serial = tuple(TacticChoice(choice.tactic, overlaps=False) for choice in fastest)
         if self._overlaps and not self._mismatch(serial):
             tell("  Launches will not overlap: the probe passes only without that.")
@@ -135,34 +138,30 @@ class Tuner:
         for group in self._groups:  # a right tactic matters more than the budget
             for tactic in sorted(set(group.usable) - group.alone.keys()):
                 self._time_tactic(group, tactic)
-        chosen = next((each for each in self._others(serial) if not self._mismatch(each)), None)
+        passing = (each for each in self._alternatives(serial) if not self._mismatch(each))
+        chosen = next(passing, None)
         if chosen is None:
             raise TokenrtError(f"no choice of tactics passed the probe: {mismatch}")
         for at, group in enumerate(self._groups):
             for tactic in dict.fromkeys([serial[at].tactic, *group.ranked]):
-                if not self._mismatch(
-                    other := _with(chosen, at, TacticChoice(tactic, overlaps=False))
-                ):
+                other = _replaced(chosen, at, TacticChoice(tactic, overlaps=False))
+                if not self._mismatch(other):
                     chosen = other
                     break
                 tell(f"  {' with '.join(self._kernels(group, tactic))} is left out: it is wrong.")
-        overlapping = self._selecting([choice.tactic for choice in chosen])
+        overlapping = self._selection_of([choice.tactic for choice in chosen])
         return chosen if self._mismatch(overlapping) else overlapping
 
-    def _others(self, failed: Selection) -> Iterator[Selection]:
-        """Every group changed at once, then each by itself, and then any mix."""
-        options = [
-            [
-                TacticChoice(tactic, overlaps=False)
-                for tactic in group.ranked
-                if tactic != choice.tactic
-            ]
-            for group, choice in zip(self._groups, failed, strict=True)
-        ]
+    def _alternatives(self, failed: Selection) -> Iterator[Selection]:
+        """Selections to try: every group changed at once, then one at a time, then at random."""
+        options = []
+        for group, choice in zip(self._groups, failed, strict=True):
+            tactics = [tactic for tactic in group.ranked if tactic != choice.tactic]
+            options.append([TacticChoice(tactic, overlaps=False) for tactic in tactics])
         for changes in itertools.zip_longest(*options):
             yield tuple(new or old for new, old in zip(changes, failed, strict=True))
         for at, own in enumerate(options):
-            yield from (_with(failed, at, choice) for choice in own)
+            yield from (_replaced(failed, at, choice) for choice in own)
         draw = random.Random(0).choice
         for _ in range(RANDOM_SELECTIONS):
             yield tuple(draw([old, *own]) for own, old in zip(options, failed, strict=True))
@@ -191,7 +190,7 @@ class Tuner:
         with _watched(Suspect(kernels, selection[0].overlaps), seconds):
             yield
 
-    def _selecting(self, tactics: Sequence[int]) -> Selection:
+    def _selection_of(self, tactics: Sequence[int]) -> Selection:
         return tuple(TacticChoice(tactic, overlaps=self._overlaps) for tactic in tactics)
 
     def _for_steps(self, selection: Selection) -> list[TacticChoice]:
@@ -214,7 +213,7 @@ class Tuner:
 
 @contextmanager
 def _watched(suspect: Suspect, seconds: float) -> Iterator[None]:
-    """After an error the mark stays, for the parent to read."""
+    """Record the suspect and start the hang timer. An error leaves the record for the parent."""
     mark(suspect, seconds)
     yield
     mark(None)
@@ -235,5 +234,5 @@ def _kernels_of(tactic: LaunchTactic) -> KernelNames:
     return tuple(launch.kernel for launch in tactic)
 
 
-def _with(selection: Selection, at: int, choice: TacticChoice) -> Selection:
+def _replaced(selection: Selection, at: int, choice: TacticChoice) -> Selection:
     return (*selection[:at], choice, *selection[at + 1 :])

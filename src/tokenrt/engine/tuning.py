@@ -1,4 +1,4 @@
-"""Tunes plans in a process of their own, and goes on without whatever crashes or hangs it."""
+"""Tunes plans in a child process, and retries without whatever crashed or hung it."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -22,7 +22,7 @@ from tokenrt.utils.subprocesses import ChildError, in_child
 
 TacticChoices = dict[int, list[TacticChoice]]  # by plan
 
-# Of the GPU's time. The whole plan gets this much, and all of TensorRT's plugins as much again.
+# GPU time. The whole-graph plan gets this much, and TensorRT's plugins share as much again.
 TUNING_SECONDS = 10
 HANG_SECONDS = 20  # no launch takes this long
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenrt.bundle import PRECISION, open_bundle
+from tokenrt.bundle import PRECISION, Bundle, open_bundle
 from tokenrt.errors import TokenrtError, check_max_drop
 from tokenrt.report.compare import compare
 from tokenrt.report.findings import Report
@@ -25,31 +25,8 @@ def make_report(
     check_max_drop(max_drop)
     bundles = [open_bundle(each) for each in dict.fromkeys(Path(x).resolve() for x in folders)]
     bundles.sort(key=lambda each: (MOST_PRECISE_FIRST.index(each.manifest.precision), each.folder))
-    for bundle in bundles:
-        if bundle.has_unbuilt_edit:
-            raise TokenrtError(
-                f"{bundle.folder / PRECISION} has been edited since its bundle was built, so a "
-                "report would not measure it. First run `make engine` again."
-            )
+    _check_comparable(bundles, max_drop)
     first = bundles[0]
-    for other in bundles[1:]:
-        if (other.manifest.task, other.manifest.labels) != (
-            first.manifest.task,
-            first.manifest.labels,
-        ):
-            raise TokenrtError(f"{first.folder} and {other.folder} have different classes.")
-        if (other.manifest.mean, other.manifest.std) != (first.manifest.mean, first.manifest.std):
-            raise TokenrtError(
-                f"{first.folder} and {other.folder} have different MEAN or STD. "
-                "Make both with the same."
-            )
-    if max_drop is not None and len(bundles) < 2:
-        raise TokenrtError("MAX_DROP needs a second bundle, at fp32, to measure the drop from.")
-    if max_drop is not None and bundles[1].manifest.precision == first.manifest.precision:
-        raise TokenrtError(
-            f"MAX_DROP needs one most precise bundle to measure the drop from, and {first.folder} "
-            f"and {bundles[1].folder} are both {first.manifest.precision}."
-        )
     out = out or Path("reports", first.folder.name.removesuffix(f"-{first.manifest.precision}"))
     check_not_inputs([out / "report.html", out / "report.json"], [data])
     if data.is_dir() and out.resolve() == data.resolve():
@@ -63,3 +40,26 @@ def make_report(
     if max_drop is not None and comparison.report.verdict != "pass":
         raise TokenrtError(f"MAX_DROP={max_drop:g} is not met. {comparison.report.summary}")
     return comparison.report
+
+
+def _check_comparable(bundles: Sequence[Bundle], max_drop: float | None) -> None:
+    for bundle in bundles:
+        if bundle.has_unbuilt_edit:
+            raise TokenrtError(
+                f"{bundle.folder / PRECISION} has been edited since its bundle was built, so a "
+                "report would not measure it. First run `make engine` again."
+            )
+    first, reference = bundles[0], bundles[0].manifest
+    for other in bundles[1:]:
+        both, manifest = f"{first.folder} and {other.folder}", other.manifest
+        if (manifest.task, manifest.labels) != (reference.task, reference.labels):
+            raise TokenrtError(f"{both} have different classes.")
+        if (manifest.mean, manifest.std) != (reference.mean, reference.std):
+            raise TokenrtError(f"{both} have different MEAN or STD. Make both with the same.")
+    if max_drop is not None and len(bundles) < 2:
+        raise TokenrtError("MAX_DROP needs a second bundle, at fp32, to measure the drop from.")
+    if max_drop is not None and bundles[1].manifest.precision == reference.precision:
+        raise TokenrtError(
+            f"MAX_DROP needs one most precise bundle to measure the drop from, and {first.folder} "
+            f"and {bundles[1].folder} are both {reference.precision}."
+        )

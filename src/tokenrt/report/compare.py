@@ -38,24 +38,16 @@ def compare(
     images, labels = len(tally.agreement), runners[0].model.labels
     is_classifier = manifest.task == "classification"
     metric, second = ("top-1", "top-5") if is_classifier else ("mIoU", "pixel accuracy")
-    measured, fault = (
-        metric if tally.is_labelled else "agreement",
-        _fault(tally, labels, is_classifier),
-    )
+    measured = metric if tally.is_labelled else "agreement"
+    fault = _fault(tally, labels, is_classifier)
     unit = "image" if examples.run_length == 1 else "second"
-    judgements = [
-        Judgement(
-            name,
-            measured,
-            len(tally.runs),
-            *_drop(tally, at, is_classifier),
-            max_drop,
-            unit,
-            has_wrong_reference=bool(fault),
+    has_wrong_reference, samples = bool(fault), len(tally.runs)
+    judgements = []
+    for at, name in enumerate(names[1:], 1):
+        drop = _drop(tally, at, is_classifier)  # with its interval
+        judgements.append(
+            Judgement(name, measured, samples, *drop, max_drop, unit, has_wrong_reference)
         )
-        for at, name in enumerate(names)
-        if at
-    ]
     verdict, judged, summary = headline(judgements, names[0], fault)
     rows = zip(bundles, names, runners, _latencies(runners), [None, *judgements], strict=True)
     report = Report(
@@ -81,7 +73,7 @@ def compare(
 def _measure(
     bundles: Sequence[Bundle], names: list[str], examples: Examples, runners: Sequence[Runner]
 ) -> tuple[Tally, Gallery, int]:
-    """With the number of images that are left out, since INT8 was fitted to them."""
+    """Also returns how many images were left out because INT8 was calibrated on them."""
     calibrated = {name for each in bundles for name in each.manifest.calibration_images}
     tally, gallery = Tally(len(bundles), len(bundles[0].manifest.labels)), Gallery(names)
     seen = iter(progress(look_at(examples.items, runners), "measuring", examples.count))
@@ -103,7 +95,7 @@ def _measure(
 
 
 def _fault(tally: Tally, labels: Sequence[str], is_classifier: bool) -> str | None:
-    """Why the reference's own answers cannot be right, if so."""
+    """Why the reference's own answers cannot be right, or None if they are plausible."""
     if tally.is_labelled:
         return why_wrong(tally.confusion, labels)
     found = np.flatnonzero(tally.class_images)
@@ -116,7 +108,7 @@ def _fault(tally: Tally, labels: Sequence[str], is_classifier: bool) -> str | No
 
 
 def _names(bundles: Sequence[Bundle]) -> list[str]:
-    """A bundle's precision; or where another has that too, as much of its path as differs."""
+    """Name each bundle by its precision, plus the end of its path if two share a precision."""
     names = []
     for bundle in bundles:
         precision, parts = bundle.manifest.precision, bundle.folder.parts
@@ -193,18 +185,24 @@ def _latencies(runners: Sequence[Runner]) -> list[float]:
 def _notes(bundles: Sequence[Bundle], backend: str, left_out: int, labelled: bool) -> list[str]:
     reference = bundles[0].manifest
     inputs = {(x.manifest.weights.digest, x.manifest.size, x.manifest.fit) for x in bundles}
-    notes = {
-        f"{left_out:,} more images are left out, since INT8 was calibrated on them.": left_out,
-        "The images have no labels, so only agreement is measured. Accuracy may drop by less, "
-        "since an answer that changes may have been wrong.": not labelled,
-        f"The reference is {reference.precision}: no fp32 bundle was given.": (
-            reference.precision != "fp32"
-        ),
-        "The bundles differ in weights or input, so the drop is not precision's alone.": (
-            len(inputs) > 1
-        ),
-        "On the CPU, FP16 is simulated by rounding after every op, and latencies say nothing of "
-        "a GPU.": uses_cpu(backend),
-    }
-    notes |= {x.manifest.weights.notice: True for x in bundles if x.manifest.weights.notice}
-    return [note for note, applies in notes.items() if applies]
+    notes = []
+    if left_out:
+        notes.append(f"{left_out:,} more images are left out, since INT8 was calibrated on them.")
+    if not labelled:
+        notes.append(
+            "The images have no labels, so only agreement is measured. Accuracy may drop by less, "
+            "since an answer that changes may have been wrong."
+        )
+    if reference.precision != "fp32":
+        notes.append(f"The reference is {reference.precision}: no fp32 bundle was given.")
+    if len(inputs) > 1:
+        notes.append(
+            "The bundles differ in weights or input, so the drop is not precision's alone."
+        )
+    if uses_cpu(backend):
+        notes.append(
+            "On the CPU, FP16 is simulated by rounding after every op, and latencies say nothing "
+            "of a GPU."
+        )
+    notes += [each.manifest.weights.notice for each in bundles if each.manifest.weights.notice]
+    return list(dict.fromkeys(notes))

@@ -22,8 +22,8 @@ ReadExample = Callable[[], tuple[np.ndarray, np.ndarray | None]]
 class Examples:
     place: Path
     count: int | None
-    items: Iterable[tuple[str, ReadExample]]  # reading waits, so that it can be done in parallel
-    run_length: int = 1  # so many in a row are alike, and count as one
+    items: Iterable[tuple[str, ReadExample]]  # (name, reader), so reading can run in parallel
+    run_length: int = 1  # this many consecutive frames are alike, and count as one sample
 
 
 def open_examples(data: Path, manifest: Manifest) -> Examples:
@@ -31,7 +31,7 @@ def open_examples(data: Path, manifest: Manifest) -> Examples:
         frames = enumerate(spread_frames(data))
         items = ((f"frame {at}", partial(_unlabelled, each)) for at, each in frames)
         with closing(Video(data)) as video:
-            return Examples(data, None, items, max(1, round(video.rate)))  # a second
+            return Examples(data, None, items, max(1, round(video.rate)))  # one second
     if data.is_file():
         return Examples(data, 1, [(data.name, partial(_unlabelled, data))])
     opened = open_folder(data)

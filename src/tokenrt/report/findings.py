@@ -12,7 +12,7 @@ Verdict = Literal["pass", "too few images", "fail", "wrong reference"]  # from b
 class Row:
     """One bundle. Scores are in points, and None where the images have no labels."""
 
-    name: str  # the least that tells it from the other rows
+    name: str  # the precision, with part of the path if another row has the same
     bundle: str
     precision: str
     backend: str
@@ -33,7 +33,7 @@ class ClassRow:
     """Recall or IoU, against the labels or else against the reference's answers."""
 
     label: str
-    images: int  # that have it
+    images: int  # how many images contain this class
     scores: list[float]  # one for each row
     drop: float  # of the row that the verdict is about
 

@@ -1,4 +1,4 @@
-"""The images whose answers changed most, each with what a reader needs to understand it."""
+"""The images whose answers changed most, with their captions and legends."""
 
 import heapq
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ class Gallery:
 
 
 def _rank(seen: Seen) -> tuple[float, ...]:
-    """Flipped answers first, and of those the ones that were right; then by how far they moved."""
+    """A sort key: whether the class flipped, whether it was right, and the probability change."""
     first, *others = (each.probabilities for each in seen.results)
     moved = max((np.nan_to_num(np.abs(first - each).sum(), nan=2) for each in others), default=0)
     flipped = min(seen.agreement) < 1
@@ -68,9 +68,8 @@ def _photo(seen: Seen, names: Sequence[str]) -> Change:
         answer = "{} ({:.0%})".format(*result.top(1)[0]) if is_finite else "no answer (not finite)"
         caption.append(f"{name}: {answer}")
     if at := int(np.argmin(seen.agreement)):
-        was, now = (
-            ("wrong", "right")[int(answer_of(seen.results[x]) == seen.truth)] for x in (0, at)
-        )
+        answers = (answer_of(first), answer_of(seen.results[at]))
+        was, now = ("right" if answer == seen.truth else "wrong" for answer in answers)
         flip = f"Flipped in {names[at]}" + ("" if seen.truth is None else f": {was} to {now}")
     return Change(seen.name, flip, [Figure(seen.thumbnail, caption)])
 

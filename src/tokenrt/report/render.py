@@ -30,9 +30,8 @@ def summary_table(comparison: Comparison) -> Table:
             cells[report.second_metric] = f"{row.second_score:.2f}"
         if comparison.judgements:
             cells["drop"] = _points(judged.drop) if judged else ""
-            cells["95% interval"] = (
-                f"{_points(judged.low)} to {_points(judged.high)}" if judged else ""
-            )
+            interval = f"{_points(judged.low)} to {_points(judged.high)}" if judged else ""
+            cells["95% interval"] = interval
             cells |= {"verdict": row.verdict or "reference", "agreement": f"{row.agreement:.2f}%"}
         cells["in INT8"] = f"{row.int8_share:.1f}%"
         rows.append(cells | {"MB": f"{row.megabytes:.1f}", "ms": f"{row.milliseconds:.2f}"})
@@ -70,7 +69,7 @@ def write_files(comparison: Comparison, bundles: Sequence[Bundle], out: Path) ->
 
 
 def _most_sensitive(report: Report, bundles: Sequence[Bundle]) -> dict[str, list[LayerSummary]]:
-    """For each INT8 bundle, since each has its own ranges and choices."""
+    """The most sensitive layers of each INT8 bundle, which has its own ranges and choices."""
     found = {}
     for row, bundle in zip(report.rows, bundles, strict=True):
         measured = [each for each in bundle.manifest.layers if each.sensitivity]

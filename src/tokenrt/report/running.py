@@ -48,7 +48,7 @@ class Runner:
         return outputs
 
     def as_deployed(self) -> Model:
-        """As `predict` runs it: on the CPU, with all cores and without the explicit rounding."""
+        """The model as `predict` runs it. On the CPU, it has all cores and no FP16 rounding."""
         if not self._on_cpu:
             return self.model
         return Model(self.model.manifest, open_backend(self._bundle, "cpu"))
@@ -67,7 +67,7 @@ class Runner:
 
 
 def _room_in(folder: Path) -> int:
-    """Starts afresh once it is full."""
+    """The bytes left in the cache folder. A full cache is emptied first."""
     try:
         used = sum(each.stat().st_size for each in folder.glob("[!.]*"))
         if used >= MOST_KEPT_BYTES:

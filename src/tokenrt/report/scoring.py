@@ -1,4 +1,4 @@
-"""Each image through every bundle, and the counts that are kept of it."""
+"""Runs each image through every bundle, and accumulates the counts that a report needs."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -45,14 +45,14 @@ class Seen:
 
 
 def look_at(items: Iterable[tuple[str, ReadExample]], runners: Sequence[Runner]) -> Iterator[Seen]:
-    """Each core takes a batch through one bundle after another."""
-    ways = [(each.model.manifest.fit, each.model.manifest.size) for each in runners]
+    """Load and score the images in parallel. Each thread runs one batch through every bundle."""
+    kinds = [(each.model.manifest.fit, each.model.manifest.size) for each in runners]
     length = int(np.clip(max(each.batch for each in runners), *BATCHES))
 
     def answer(batch: list[tuple[Seen, Prepared]]) -> list[Seen]:
         results = []
-        for runner, way in zip(runners, ways, strict=True):
-            outputs = runner.run(np.stack([prepared[way] for _, prepared in batch]))
+        for runner, kind in zip(runners, kinds, strict=True):
+            outputs = runner.run(np.stack([prepared[kind] for _, prepared in batch]))
             sizes = (seen.thumbnail.shape[:2] for seen, _ in batch)
             results.append(list(map(runner.model.result, outputs, sizes)))
         return [
@@ -60,15 +60,16 @@ def look_at(items: Iterable[tuple[str, ReadExample]], runners: Sequence[Runner])
             for (seen, _), *own in zip(batch, *results, strict=True)
         ]
 
-    loaded = in_parallel(lambda item: _load(*item, set(ways)), items)
-    return chain.from_iterable(in_parallel(answer, iter(lambda: list(islice(loaded, length)), [])))
+    loaded = in_parallel(lambda item: _load(*item, set(kinds)), items)
+    batches = iter(lambda: list(islice(loaded, length)), [])
+    return chain.from_iterable(in_parallel(answer, batches))
 
 
-def _load(name: str, read: ReadExample, ways: set[tuple[Fit, Size]]) -> tuple[Seen, Prepared]:
+def _load(name: str, read: ReadExample, kinds: set[tuple[Fit, Size]]) -> tuple[Seen, Prepared]:
     image, truth = read()
     height, width = (max(1, side * THUMBNAIL // max(image.shape[:2])) for side in image.shape[:2])
     seen = Seen(name, fingerprint(image), resize(image, (height, width)), truth)
-    return seen, {way: preprocess(image, *way) for way in ways}
+    return seen, {kind: preprocess(image, *kind) for kind in kinds}
 
 
 def _count(seen: Seen) -> Seen:
@@ -86,7 +87,7 @@ def _count(seen: Seen) -> Seen:
 def fresh_runs(
     images: Iterator[Seen], run_length: int, calibrated: Collection[str], left_out: list[str]
 ) -> Iterator[list[Seen]]:
-    """Runs of images that are alike. One that holds a calibration image is named in `left_out`."""
+    """Group the images into runs. A run with a calibration image goes to `left_out` instead."""
     while run := list(islice(images, run_length)):
         if any(seen.fingerprint in calibrated for seen in run):
             left_out += [seen.name for seen in run]

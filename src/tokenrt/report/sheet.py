@@ -1,4 +1,4 @@
-"""A sheet of a data set's images with their labels drawn on, to see that it is read rightly."""
+"""A contact sheet of a data set's images with their labels, to check how it was read."""
 
 import numpy as np
 

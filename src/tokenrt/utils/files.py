@@ -1,4 +1,4 @@
-"""Content hashes, and outputs that appear whole, from one run, and cost no other file."""
+"""Content hashes, file locks, atomic writes, and the check that no output replaces an input."""
 
 import fcntl
 import hashlib
@@ -44,9 +44,9 @@ def is_stream(path: Path) -> bool:
 
 
 def open_to_append(path: Path) -> BinaryIO:
-    """A link to one of this process's descriptors, such as /dev/stdout, is not opened anew.
+    """Open a file to append. A link such as /dev/stdout gives a duplicate of our descriptor.
 
-    A socket cannot be, and a file would get a second offset, from which lines are overwritten.
+    A socket cannot be reopened, and a reopened file has its own offset, so lines would be lost.
     """
     link = _descriptor_link(path)
     if link and link.is_relative_to(f"/proc/{os.getpid()}"):
@@ -76,7 +76,7 @@ def check_not_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 
 
 def with_their_folders(paths: Iterable[Path]) -> set[Path]:
-    """Those that exist, with links followed, and every folder above them."""
+    """The paths that exist, with links resolved, and every folder above them."""
     resolved = {path.resolve() for path in paths if path.exists()}
     parents = {path.parent for path in resolved}
     return resolved | parents | {above for parent in parents for above in parent.parents}
@@ -89,7 +89,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 @contextmanager
 def claiming(path: Path) -> Iterator[None]:
-    """Keeps other runs from an output that takes long to write."""
+    """Reserve an output that takes long to write. A second run that claims it is refused."""
     if is_stream(path):
         yield
         return
@@ -114,7 +114,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield path
         return
     path = path.resolve()
-    # One name for each file, so that the next run clears away what a kill left.
+    # The scratch name is fixed, so that the next run removes what a killed run left.
     scratch = _scratch(path, "partial", path.suffix)
     with locked(_scratch(path, "writing", ".lock")):
         try:
@@ -134,7 +134,7 @@ def write_whole(path: Path, content: bytes | str) -> None:
     try:
         with replacing(path) as scratch, open_to_append(scratch) as file:
             file.write(content.encode() if isinstance(content, str) else content)
-    except OSError as error:  # by the name that the user knows
+    except OSError as error:  # report the output's path, not the scratch file's
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
@@ -148,7 +148,7 @@ def _scratch(path: Path, role: str, suffix: str) -> Path:
 
 @contextmanager
 def locked(lock: Path, wait: bool = True) -> Iterator[None]:
-    """A lock between processes or threads. Its file is removed, being among the user's."""
+    """A lock between processes or threads. The lock file is removed, to leave no clutter."""
     lock.parent.mkdir(parents=True, exist_ok=True)
     while True:
         with lock.open("a") as file:

@@ -1,4 +1,4 @@
-"""Calls a function in a process of its own, which may crash alone.
+"""Calls a function in a process of its own, so that a crash does not end the caller.
 
 multiprocessing would run the user's main script again, and a fork would inherit a CUDA context.
 """
@@ -32,10 +32,10 @@ class ChildError(TokenrtError):
 
 
 def mark(value: object, seconds: float = 0) -> None:
-    """In a child: what it is about to try, which its parent learns if it goes wrong.
+    """In a child: record what it is about to try. If it fails, `ChildError.last_mark` has this.
 
-    With `seconds`, the child ends unless it marks again within that time. The kernel's own timer
-    does that, since a hung call into a driver never returns to Python.
+    With `seconds`, the child is killed unless it marks again within that time. SIGALRM does that,
+    since a hung call into a driver never returns to Python.
     """
     if folder := os.environ.get(SCRATCH):
         Path(folder, "mark").write_bytes(pickle.dumps(value))
@@ -43,7 +43,7 @@ def mark(value: object, seconds: float = 0) -> None:
 
 
 def tell(message: str) -> None:
-    """In a child: a line for its parent to say at once."""
+    """In a child: send a line for the parent to print at once."""
     if folder := os.environ.get(SCRATCH):
         with Path(folder, "told").open("a") as file:
             print(message, file=file)
@@ -80,7 +80,7 @@ def in_child(
 
 
 def _wait(process: subprocess.Popen[bytes], told: Path, seconds: float) -> int | None:
-    """Says what the child tells, until it ends. None if it has not ended in time."""
+    """Print the child's lines until it exits. Returns its status, or None on a timeout."""
     deadline, status = time.monotonic() + seconds, None
     with told.open("a+") as lines:
         lines.seek(0)
@@ -97,8 +97,8 @@ def _how_it_ended(status: int | None, errors: Path, seconds: float) -> str:
         return f"it did not finish in {seconds:.0f} s"
     if status == -signal.SIGALRM:
         return "it hung"
-    last_words = (errors.read_text(errors="replace").strip().splitlines() or ["no message"])[-1]
-    return f"its process ended with status {status}: {last_words}"
+    last_line = (errors.read_text(errors="replace").strip().splitlines() or ["no message"])[-1]
+    return f"its process ended with status {status}: {last_line}"
 
 
 def _load(path: Path) -> Any:

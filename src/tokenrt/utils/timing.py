@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from math import log
 
-STEP = 1.01  # percentiles are right to 1%
+STEP = 1.01  # the ratio between histogram bins, so percentiles are right to 1%
 
 
 class Latencies:
@@ -25,7 +25,7 @@ class Latencies:
 
 
 def measure(*actions: Callable[[], object], seconds: float = 1.0) -> list[Latencies]:
-    """Time the actions in turns, so that a busy moment falls on them all."""
+    """Time the actions in turns, so that background load affects them equally."""
     start = time.perf_counter()
     for action in actions:
         action()

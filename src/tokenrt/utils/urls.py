@@ -15,7 +15,7 @@ def without_secrets(text: str) -> str:
 
 
 def is_address(text: str) -> bool:
-    """Also `rtsp:/host`, which is what Path makes of one, and `user:password@host`."""
+    """Whether this is a URL. `rtsp:/host` (as Path writes one) and `user:password@host` count."""
     if re.search(r"\w://|^\s*[a-zA-Z][\w+]+:/", text):
         return True
     return bool(re.match(r"[^\s/:]+:\S*@[\w\[]", text)) and not os.path.lexists(text)

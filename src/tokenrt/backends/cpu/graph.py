@@ -12,8 +12,8 @@ from tokenrt.backends.cpu.integers import IntegerProducts
 from tokenrt.bundle.fused import inline, set_nodes
 
 # Ops whose outputs are copies of values that are rounded already.
-MOVES = {"Reshape", "Transpose", "Slice", "Split", "Concat", "Squeeze", "Unsqueeze", "Flatten"}
-MOVES |= {"Gather", "Expand", "MaxPool", "Relu", "Identity", "Shape"}
+COPYING_OPS = {"Reshape", "Transpose", "Slice", "Split", "Concat", "Squeeze", "Unsqueeze"}
+COPYING_OPS |= {"Flatten", "Gather", "Expand", "MaxPool", "Relu", "Identity", "Shape"}
 NO_FLOAT_OUTPUT = {"Shape", "Size", "ArgMax", "ArgMin", "NonZero", "IsNaN", "IsInf", "Equal"}
 NO_FLOAT_OUTPUT |= {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
@@ -52,7 +52,7 @@ def _fp16_to_fp32(model: onnx.ModelProto, exact: bool) -> None:
         elif node.op_type in NO_FLOAT_OUTPUT or not half.intersection(node.input):
             continue
         half.update(node.output if node.op_type == "Split" else node.output[:1])
-        if exact and node.op_type not in MOVES:
+        if exact and node.op_type not in COPYING_OPS:
             name = node.output[0]
             node.output[0] = f"{name}:unrounded"
             nodes += [

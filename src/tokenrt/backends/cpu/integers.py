@@ -13,6 +13,8 @@ from onnx import helper, numpy_helper
 from tokenrt.bundle.fused import attributes, set_nodes
 
 FEWEST_CHANNELS = 16  # gathering narrower patches costs more than integers save
+# A ReLU's output is still not negative after these ops.
+KEEPS_SIGN = ("Cast", "MaxPool", "DequantizeLinear", "QuantizeLinear")
 
 
 class IntegerProducts:
@@ -22,7 +24,7 @@ class IntegerProducts:
         self.model, self.shapes, self.saturating = model, shapes, saturating
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self.producers = {name: node for node in model.graph.node for name in node.output}
-        self.zeros: dict[str, int] = {}  # of each quantised tensor
+        self.zero_points: dict[str, int] = {}  # by the quantised tensor's name
         self.nodes: list[onnx.NodeProto] = []
 
     def apply(self) -> None:
@@ -38,69 +40,57 @@ class IntegerProducts:
             elif node.op_type == "Conv" and len(quantised) == 2:
                 self._convolve(node, *quantised)
             else:
-                if node.op_type == "DequantizeLinear" and node.input[0] in self.zeros:
-                    node.input[2] = self._constant(np.uint8(self.zeros[node.input[0]]))
+                if node.op_type == "DequantizeLinear" and node.input[0] in self.zero_points:
+                    node.input[2] = self._constant(np.uint8(self.zero_points[node.input[0]]))
                 self.nodes.append(node)
         set_nodes(self.model, self.nodes)
 
     def _quantise(self, node: onnx.NodeProto) -> None:
         source = self.producers.get(node.input[0])
-        while source and source.op_type in (
-            "Cast",
-            "MaxPool",
-            "DequantizeLinear",
-            "QuantizeLinear",
-        ):
+        while source and source.op_type in KEEPS_SIGN:
             source = self.producers.get(source.input[0])
-        zero = self.zeros[node.output[0]] = 0 if source and source.op_type == "Relu" else 128
-        steps = self._add("QuantizeLinear", *node.input[:2], np.uint8(zero))
+        zero = self.zero_points[node.output[0]] = 0 if source and source.op_type == "Relu" else 128
+        quantised = self._add("QuantizeLinear", *node.input[:2], np.uint8(zero))
         if not zero:
-            self._add("Clip", steps, np.uint8(0), np.uint8(127))
+            self._add("Clip", quantised, np.uint8(0), np.uint8(127))
         self.nodes[-1].output[0] = node.output[0]
 
     def _product(
-        self, steps: str, data: onnx.NodeProto, weight: np.ndarray, scales: str, bias: str = ""
+        self, x: str, data: onnx.NodeProto, weight: np.ndarray, scales: str, bias: str = ""
     ) -> str:
-        zero = self.zeros[data.input[0]]
+        zero = self.zero_points[data.input[0]]
         unsigned = self.saturating and zero
         weights = weight.view(np.uint8) ^ np.uint8(128) if unsigned else weight
-        zeros = (np.uint8(zero), np.uint8(128) if unsigned else np.int8(0))
-        inputs = (steps, weights, data.input[1], scales, *zeros, bias)
+        zero_points = (np.uint8(zero), np.uint8(128) if unsigned else np.int8(0))
+        inputs = (x, weights, data.input[1], scales, *zero_points, bias)
         return self._add("MatMulIntegerToFloat", *inputs, domain="com.microsoft")
 
     def _convolve(self, node: onnx.NodeProto, data: onnx.NodeProto, weight: onnx.NodeProto) -> None:
-        """As a product over gathered patches: ONNX Runtime's own must quantise its output too."""
-        steps = self._value(weight.input[0])
+        """Use im2col and a MatMul, since ONNX Runtime's INT8 Conv must also quantise its output."""
+        filters = self._value(weight.input[0])
         settings = attributes(node)
         shape = self.shapes.get(node.input[0], [])
-        usual = (
-            settings.get("auto_pad", b"NOTSET") == b"NOTSET" and len(shape) == 4 and all(shape[1:])
-        )
-        if not usual or steps.shape[1] < FEWEST_CHANNELS:
-            node.input[1] = self._constant(
-                steps * self._value(weight.input[1]).reshape(-1, 1, 1, 1)
-            )
+        has_explicit_pads = settings.get("auto_pad", b"NOTSET") == b"NOTSET"
+        has_known_shape = len(shape) == 4 and all(shape[1:])
+        if not (has_explicit_pads and has_known_shape) or filters.shape[1] < FEWEST_CHANNELS:
+            scales = self._value(weight.input[1]).reshape(-1, 1, 1, 1)
+            node.input[1] = self._constant(filters * scales)
             self.nodes.append(node)
             return
         top, left, bottom, right = settings.get("pads", [0] * 4)
-        places = _patch_places(
-            (shape[2] + top + bottom, shape[3] + left + right), steps.shape[2:], settings
-        )
+        padded_size = (shape[2] + top + bottom, shape[3] + left + right)
+        indices = _patch_indices(padded_size, filters.shape[2:], settings)
         x = self._add("Transpose", data.input[0], perm=[0, 2, 3, 1])
         if top or left or bottom or right:
             pads = np.array([0, top, left, 0, 0, bottom, right, 0])
-            x = self._add("Pad", x, pads, np.uint8(self.zeros[data.input[0]]))
-        if places.shape != (*shape[2:], 1):
-            x = self._add(
-                "Gather", self._add("Reshape", x, np.array([0, -1, shape[1]])), places, axis=1
-            )
+            x = self._add("Pad", x, pads, np.uint8(self.zero_points[data.input[0]]))
+        if indices.shape != (*shape[2:], 1):
+            x = self._add("Reshape", x, np.array([0, -1, shape[1]]))
+            x = self._add("Gather", x, indices, axis=1)
             x = self._add("Reshape", x, np.array([0, 0, 0, -1]))
-        matrix = steps.transpose(2, 3, 1, 0).reshape(-1, len(steps))
-        self._add(
-            "Transpose",
-            self._product(x, data, matrix, weight.input[1], node.input[2]),
-            perm=[0, 3, 1, 2],
-        )
+        matrix = filters.transpose(2, 3, 1, 0).reshape(-1, len(filters))
+        x = self._product(x, data, matrix, weight.input[1], node.input[2])
+        self._add("Transpose", x, perm=[0, 3, 1, 2])
         self.nodes[-1].output[0] = node.output[0]
 
     def _add(self, op: str, *inputs: str | np.ndarray | np.generic, **attributes: Any) -> str:
@@ -118,16 +108,14 @@ class IntegerProducts:
         return name
 
 
-def _patch_places(
+def _patch_indices(
     size: tuple[int, int], kernel: tuple[int, ...], settings: dict[str, Any]
 ) -> np.ndarray:
     """(rows, columns, taps): where each output's inputs lie in the flattened, padded map."""
-    (down, across), (gap_down, gap_across) = (
-        settings.get(each, (1, 1)) for each in ("strides", "dilations")
-    )
-    reach = ((kernel[0] - 1) * gap_down + 1, (kernel[1] - 1) * gap_across + 1)
-    places = np.arange(size[0] * size[1], dtype=np.int32).reshape(size)
-    windows = np.lib.stride_tricks.sliding_window_view(places, reach)[
-        ::down, ::across, ::gap_down, ::gap_across
-    ]
+    stride_y, stride_x = settings.get("strides", (1, 1))
+    dilation_y, dilation_x = settings.get("dilations", (1, 1))
+    reach = ((kernel[0] - 1) * dilation_y + 1, (kernel[1] - 1) * dilation_x + 1)
+    indices = np.arange(size[0] * size[1], dtype=np.int32).reshape(size)
+    windows = np.lib.stride_tricks.sliding_window_view(indices, reach)
+    windows = windows[::stride_y, ::stride_x, ::dilation_y, ::dilation_x]
     return windows.reshape(*windows.shape[:2], -1)

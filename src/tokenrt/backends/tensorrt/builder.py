@@ -33,14 +33,17 @@ def graph_for_parser(bundle: Bundle, plugin_kinds: Collection[str] = ()) -> onnx
             model.graph.initializer.append(numpy_helper.from_array(packed, node.input[-1]))
     taken = {name for node in nodes for name in node.output}
     nodes += [node for node in model.graph.node if taken.isdisjoint(node.output)]
-    _keep_the_rules_of_10_3(nodes, {each.name: each.dims for each in model.graph.initializer})
-    makers = {name: at for at, node in enumerate(nodes) for name in node.output}
-    needs = {at: [makers[n] for n in node.input if n in makers] for at, node in enumerate(nodes)}
+    _adapt_to_tensorrt_10_3(nodes, {each.name: each.dims for each in model.graph.initializer})
+    producers = {name: at for at, node in enumerate(nodes) for name in node.output}
+    needs = {
+        at: [producers[name] for name in node.input if name in producers]
+        for at, node in enumerate(nodes)
+    }
     set_nodes(model, [nodes[at] for at in TopologicalSorter(needs).static_order()])
     return model
 
 
-def _keep_the_rules_of_10_3(nodes: list[onnx.NodeProto], shapes: dict[str, Any]) -> None:
+def _adapt_to_tensorrt_10_3(nodes: list[onnx.NodeProto], shapes: dict[str, Any]) -> None:
     """uint8 may feed nothing but its Cast, and a quantised Conv must state its kernel's size."""
     cast = next(node for node in nodes if node.op_type == "Cast" and node.input[0] == "images")
     for node in nodes:
@@ -74,7 +77,7 @@ def _plugin_node(model: onnx.ModelProto, join: Join, has_constants: bool) -> onn
 
 
 def parse(library: Library, builder: Any, model: onnx.ModelProto, batch: int) -> tuple[Any, ...]:
-    """The network; then the parser and its input, whose weights must live until it is built."""
+    """Returns (network, parser, serialised model). Keep the last two alive during the build."""
     flags = 1 << int(library.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     model = with_one_image(model) if batch == 1 else model
     # Parsers around 10.3 may refuse LayerNormalization in a strongly typed network.

@@ -61,7 +61,7 @@ def open_library(backend: str) -> Library:
 
 
 def rtx_name() -> str:
-    """As `Library` names it, without loading it into this process."""
+    """The same text as `Library.name`, without loading TensorRT-RTX into this process."""
     return f"TensorRT-RTX {version('tensorrt-rtx')}"
 
 

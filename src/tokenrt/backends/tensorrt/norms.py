@@ -8,7 +8,7 @@ from tokenrt.bundle.fused import attributes, set_nodes
 
 
 def with_fp32_norms(original: onnx.ModelProto, whole: bool = True) -> onnx.ModelProto:
-    """A copy. Unless `whole`, each LayerNorm is spelled out in elementwise ops."""
+    """Return a rewritten copy. Unless `whole`, each LayerNorm becomes elementary ops."""
     model = onnx.ModelProto()
     model.CopyFrom(original)
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -16,12 +16,11 @@ def with_fp32_norms(original: onnx.ModelProto, whole: bool = True) -> onnx.Model
 
     def add(op: str, *inputs: str | np.ndarray, **stated: int) -> str:
         name = f"{node.name}:{len(nodes)}"
-        names = [
-            each if isinstance(each, str) else f"{name}.{at}" for at, each in enumerate(inputs)
-        ]
-        for each, its_name in zip(inputs, names, strict=True):
+        names = []
+        for at, each in enumerate(inputs):
+            names.append(each if isinstance(each, str) else f"{name}.{at}")
             if not isinstance(each, str):
-                model.graph.initializer.append(numpy_helper.from_array(each, its_name))
+                model.graph.initializer.append(numpy_helper.from_array(each, names[-1]))
         nodes.append(helper.make_node(op, names, [name], name, **stated))  # type: ignore[arg-type]
         return name
 

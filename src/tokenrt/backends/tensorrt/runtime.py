@@ -23,7 +23,7 @@ class _LoadedEngine:
         self.contexts: dict[int, Any] = {}  # by batch size
 
     def close(self) -> None:
-        """Each must go before what it was made from."""
+        """Drop the contexts, the engine and the runtime in reverse order of creation."""
         self.contexts.clear()
         self.engine = None
         self.runtime = None
@@ -62,13 +62,12 @@ class TensorRtBackend(ReplayingBackend):
         return [inspector.get_layer_information(at, layout) for at in range(engine.num_layers)]
 
     def _context(self, batch: int) -> Any:
-        """A graph holds its context's state, so each batch size has its own. They share memory."""
+        """One context per batch size, since a CUDA graph captures its state. All share scratch."""
         if batch not in self._loaded.contexts:
             checked, shape = self._library.checked, (batch, *self._host["images"].shape[1:])
             strategy = self._library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
-            context = checked(
-                self._loaded.engine.create_execution_context(strategy), "create a context"
-            )
+            context = self._loaded.engine.create_execution_context(strategy)
+            checked(context, "create a context")
             context.set_device_memory(self._scratch, self._scratch_bytes)
             checked(context.set_input_shape("images", shape), f"take {shape}")
             for tensor, memory in self._device.items():
@@ -77,7 +76,7 @@ class TensorRtBackend(ReplayingBackend):
         return self._loaded.contexts[batch]
 
     def _compute(self, batch: int, outputs: Sequence[str]) -> None:
-        launch_failures.clear()  # those from the build
+        launch_failures.clear()  # drop any that are left from the build
         done = self._context(batch).execute_async_v3(self.stream)
         if launch_failures:
             raise TokenrtError(f"A plugin failed to launch: {launch_failures.pop()}")

@@ -15,14 +15,14 @@ from tokenrt.types import Size
 
 @dataclass(frozen=True)
 class Filter:
-    """Each output is a weighted sum of consecutive inputs, all of which exist."""
+    """A 1-D resampling. Each output is a weighted sum of consecutive inputs, all in bounds."""
 
-    firsts: np.ndarray  # (outputs,)
+    firsts: np.ndarray  # (outputs,): the index of each output's first input
     weights: np.ndarray  # (taps, outputs)
 
     @classmethod
     def of(cls, indices: np.ndarray, weights: np.ndarray, length: int) -> "Filter":
-        """From (any number of taps, outputs), whose indices may repeat or have no weight."""
+        """From (taps, outputs) arrays. Indices may repeat, and weights may be zero."""
         firsts = np.where(weights != 0, indices, length - 1).min(0).astype(int)
         offsets = np.where(weights != 0, indices, firsts).astype(int)
         taps = int((offsets - firsts).max()) + 1
@@ -36,7 +36,7 @@ class Filter:
         return len(self.firsts)
 
     def then(self, second: "Filter") -> "Filter":
-        """The one filter that does both."""
+        """The single filter that equals this one followed by `second`."""
         middle = second.firsts + np.arange(len(second.weights))[:, None]
         indices = self.firsts[middle] + np.arange(len(self.weights))[:, None, None]
         weights = self.weights[:, middle] * second.weights
@@ -44,7 +44,7 @@ class Filter:
         return Filter.of(indices.reshape(shape), weights.reshape(shape), length)
 
     def cropped(self) -> tuple[slice, "Filter"]:
-        """The inputs that it reads, and the filter of those alone."""
+        """The range of inputs that is read, and this filter with indices relative to it."""
         first = int(self.firsts.min())
         inputs = slice(first, int(self.firsts.max()) + len(self.weights))
         return inputs, Filter(self.firsts - first, self.weights)
@@ -53,7 +53,7 @@ class Filter:
         return Filter(self.firsts[outputs], self.weights[:, outputs])
 
     def padded(self, before: int, outputs: int) -> "Filter":
-        """With black on either side."""
+        """Pad to `outputs` with black, of which `before` outputs come first."""
         sides = (before, outputs - self.outputs - before)
         return Filter(np.pad(self.firsts, sides), np.pad(self.weights, ((0, 0), sides)))
 
@@ -79,7 +79,7 @@ def _pillow_filters(
 
 
 def _bilinear_steps(sizes: list[Size]) -> tuple[Filter, Filter]:
-    """From the first size to the last, by way of each."""
+    """The vertical and horizontal filters that resize through each of `sizes` in turn."""
     down, across = (
         reduce(Filter.then, map(_bilinear, lengths, lengths[1:]), _unchanged(lengths[0]))
         for lengths in zip(*sizes, strict=True)
@@ -95,7 +95,7 @@ def _bilinear(length: int, outputs: int) -> Filter:
 
 
 def _pillow(kind: Interpolation, length: int, start: float, end: float, outputs: int) -> Filter:
-    """Widened by the zoom, so that nothing aliases. Pillow takes the box in FP32."""
+    """Pillow's filter, widened by the zoom to antialias. Pillow rounds the box to FP32."""
     zoom = float(np.float32(end) - np.float32(start)) / outputs
     centres, stretch = float(np.float32(start)) + (np.arange(outputs) + 0.5) * zoom, max(zoom, 1)
     if kind == "nearest":

@@ -15,13 +15,13 @@ MOST_TABLES = 1024  # more than the largest batch of different frames needs
 
 
 class Tint(NamedTuple):
-    """How a frame is tinted, and where its mask lies on the GPU."""
+    """How to tint a frame, with the device addresses of its mask and confidence map."""
 
     paint: Paint
     mask: int
     mask_size: tuple[int, int]
     class_bytes: int
-    confidence: int = 0  # FP16; a pixel's class is not drawn where this is under `least`
+    confidence: int = 0  # an FP16 map; pixels whose confidence is under `least` are not tinted
     least: float = 0
 
 
@@ -32,10 +32,10 @@ class _DeviceMemory(NamedTuple):
 
 
 class FrameOperations:
-    """The backend must be in use by this thread. `at` is a frame's place in its batch.
+    """Use it only inside the backend's `in_use`. `at` is a frame's index in its batch.
 
-    A frame or picture that is mapped is read or written where it lies, in pinned memory. Otherwise
-    it is copied to or from memory that belongs to its place.
+    With `is_mapped`, the kernels read and write pinned host memory directly. Otherwise frames and
+    pictures are copied through device buffers, of which each batch index has its own.
     """
 
     def __init__(self, launcher: Launcher, kernels: Mapping[str, str], stream: int) -> None:
@@ -55,42 +55,41 @@ class FrameOperations:
         operations: list[Operation] = []
         if not is_mapped:
             operations.append(Upload(source, frame.host, frame.nbytes))
+        kernel = self._kernels["resize"]
         for each in passes:
             target = out if each is passes[-1] else self.memory("between", at, each.output_bytes)
             arguments = (source, self._table(each.table), target)
-            operations.append(
-                self._launcher.launch_of(self._kernels["resize"], each.grid, arguments)
-            )
+            operations.append(self._launcher.launch_of(kernel, each.grid, arguments))
             source = target
         return operations
 
     def tinting(
         self, frame: PinnedImage, picture: PinnedImage, tint: Tint, at: int, is_mapped: bool
     ) -> list[Operation]:
-        """After `resizing`, which brings the frame to the GPU."""
-        own = tint_pass(frame.shape, tint.mask_size, tint.class_bytes)
+        """These must follow the operations of `resizing`, which upload the frame."""
+        tinting = tint_pass(frame.shape, tint.mask_size, tint.class_bytes)
         paint = self._table(paint_table(tint.paint, tint.least))
         source = self._address_of(frame, "frame", at, is_mapped)
         target = self._address_of(picture, "picture", at, is_mapped)
-        arguments = (source, self._table(own.table), tint.mask, tint.confidence, paint, target)
-        launch = self._launcher.launch_of(self._kernels["tint"], own.grid, arguments)
+        arguments = (source, self._table(tinting.table), tint.mask, tint.confidence, paint, target)
+        launch = self._launcher.launch_of(self._kernels["tint"], tinting.grid, arguments)
         return [launch] if is_mapped else [launch, Download(picture.host, target, picture.nbytes)]
 
     def memory(self, role: str, at: int, size: int) -> int:
-        known = self._memories.get((role, at))
-        if known is None or known.size < room_for(size):
+        """The address of a device buffer for this role and batch index, which grows as needed."""
+        capacity = room_for(size)
+        buffer = self._memories.get((role, at))
+        if buffer is None or buffer.size < capacity:
             resources = Resources()
-            known = _DeviceMemory(
-                resources, resources.device_memory(room_for(size)), room_for(size)
-            )
-            self._memories[role, at] = known
-        return known.address
+            buffer = _DeviceMemory(resources, resources.device_memory(capacity), capacity)
+            self._memories[role, at] = buffer
+        return buffer.address
 
     def _address_of(self, image: PinnedImage, role: str, at: int, is_mapped: bool) -> int:
         return image.mapped if is_mapped else self.memory(role, at, image.nbytes)
 
     def _table(self, table: bytes) -> int:
-        """Each is uploaded once."""
+        """The table's device address. Tables are uploaded once, and kept in an LRU cache."""
         if table not in self._tables:
             resources = Resources()
             address = resources.upload(table, self._stream)

@@ -8,11 +8,11 @@ from tokenrt.cuda.frames.tables import Shape, pitch_of
 from tokenrt.cuda.resources import Resources
 from tokenrt.cuda.streams import cuda_context
 
-SLACK = 64  # bytes after an image that a kernel may read, and give no weight
+SLACK = 64  # bytes past an image's end that a kernel may read, with a filter weight of zero
 
 
 def room_for(size: int) -> int:
-    """One of four sizes to each doubling, so that memory is reused for images of other sizes."""
+    """Round up to one of four sizes per power of two, so that similar images can share buffers."""
     step = 1 << max(8, size.bit_length() - 3)
     return -(-(size + SLACK) // step) * step
 
@@ -27,7 +27,7 @@ class _Block:
 
 
 class PinnedImage:
-    """`np.asarray` of it is the image, and keeps its memory from being used again or freed."""
+    """An image in pinned memory. `np.asarray` gives a view, which keeps the memory reserved."""
 
     def __init__(self, block: _Block, shape: Shape, idle: deque[_Block]) -> None:
         self._block, self._idle, self.shape = block, weakref.ref(idle), shape
@@ -44,7 +44,7 @@ class PinnedImage:
 
     def __del__(self) -> None:
         if (idle := self._idle()) is not None:  # or else the pool has closed
-            idle.append(self._block)  # with no lock, which this thread may hold already
+            idle.append(self._block)  # without the lock, which this thread may already hold
 
 
 class PinnedPool:

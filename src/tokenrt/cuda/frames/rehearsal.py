@@ -1,6 +1,7 @@
-"""The frame kernels on noise, without the network: to be timed, and compared with the CPU."""
+"""Runs the frame kernels on noise, with no network, to time them and compare them with the CPU."""
 
 from contextlib import closing
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -9,7 +10,7 @@ from tokenrt.bundle.manifest import Manifest
 from tokenrt.cuda.frames.operations import FrameOperations, Tint
 from tokenrt.cuda.frames.pool import PinnedImage, PinnedPool
 from tokenrt.cuda.frames.tables import Shape, resize_plan
-from tokenrt.cuda.operations import Download, Operation, Upload
+from tokenrt.cuda.operations import Download, Operation, Upload, enqueue_all
 from tokenrt.cuda.streams import CudaGraph, microseconds, synchronise
 from tokenrt.errors import TokenrtError
 from tokenrt.paint import Paint
@@ -20,13 +21,14 @@ PAINT = Paint.of([""] * 200)  # so that some classes are hidden
 
 
 class Rehearsal:
-    """The backend must be in use by this thread."""
+    """Use it only inside the backend's `in_use`."""
 
     def __init__(
         self, operations: FrameOperations, manifest: Manifest, shape: Shape, stream: int
     ) -> None:
         self._operations, self._manifest, self._stream = operations, manifest, stream
-        self.uses = (False, True) if manifest.task == "segmentation" else (False,)  # with a tint?
+        # The values of `is_tinted` that this model can run with.
+        self.uses = (False, True) if manifest.task == "segmentation" else (False,)
         random = np.random.default_rng(0)
         self._noise = random.integers(0, 256, shape, np.uint8)
         self._classes = random.integers(0, 256, manifest.size, np.uint8)
@@ -46,12 +48,7 @@ class Rehearsal:
         return found
 
     def microseconds(self, is_tinted: bool, is_mapped: bool) -> float:
-        operations = self.operations(is_tinted, is_mapped)
-
-        def enqueue() -> None:
-            for operation in operations:
-                operation.enqueue(self._stream)
-
+        enqueue = partial(enqueue_all, self.operations(is_tinted, is_mapped), self._stream)
         try:
             with closing(CudaGraph(enqueue, self._stream)) as graph:
                 return median(microseconds(graph, self._stream, REPLAYS) for _ in range(SAMPLES))
@@ -59,21 +56,20 @@ class Rehearsal:
             return median(microseconds(enqueue, self._stream, REPLAYS) for _ in range(SAMPLES))
 
     def levels_off(self, is_tinted: bool, is_mapped: bool) -> int:
-        """The most that any byte differs from the CPU's."""
+        """The largest difference from the CPU's result, in grey levels."""
         expected = preprocess(self._noise, self._manifest.fit, self._manifest.size)
-        made = np.empty(expected.shape, np.uint8)
-        download = Download(made.ctypes.data, self._image, made.nbytes)
-        for operation in (*self.operations(is_tinted, is_mapped), download):
-            operation.enqueue(self._stream)
+        resized = np.empty(expected.shape, np.uint8)
+        download = Download(resized.ctypes.data, self._image, resized.nbytes)
+        enqueue_all([*self.operations(is_tinted, is_mapped), download], self._stream)
         synchronise(self._stream)
-        pairs = [(made, expected)]
+        pairs = [(resized, expected)]
         if is_tinted:
             pairs.append((np.asarray(self._picture), PAINT.tinted(self._noise, self._classes)))
-        return max(int(np.abs(ours.astype(np.int16) - cpus).max()) for ours, cpus in pairs)
+        return max(int(np.abs(gpu.astype(np.int16) - cpu).max()) for gpu, cpu in pairs)
 
 
 def _pinned(shape: Shape) -> PinnedImage:
-    """It is freed when it is dropped, with its pool."""
+    """A pinned image with a pool of its own. Both are freed when the image is dropped."""
     image = PinnedPool(2**31).take(shape)
     assert image
     return image

@@ -14,8 +14,8 @@ from tokenrt.preprocess import Fit, resize_mask
 from tokenrt.types import Size
 
 HEADER = 8
-RESIZED_PIXELS = 128  # that a program of `resize` writes, in one line
-TINTED_WORDS, TINTED_LINES = 512, 4  # that a program of `tint` writes
+RESIZED_PIXELS = 128  # written by one program of the `resize` kernel, all in one line
+TINTED_WORDS, TINTED_LINES = 512, 4  # written by one program of the `tint` kernel
 WEIGHT_BITS = 14
 TAPS_AT_ONCE = 4
 
@@ -25,7 +25,7 @@ Box = tuple[slice, slice]
 
 class Rounding(NamedTuple):
     weight_bits: int
-    dropped_bits: int  # of each line's share of the total, whose fraction has 21
+    dropped_bits: int  # low bits cleared from each line's weighted term, which has 21 fraction bits
 
 
 # A resize with no halving rounds as OpenCV does, and so gives the CPU's own bytes.
@@ -53,7 +53,8 @@ def resize_plan(shape: Shape, fit: Fit, size: Size) -> tuple[Box, list[Pass]]:
     if fit.interpolation:
         (lines, down), (columns, across) = down.cropped(), across.cropped()
         box = lines, columns
-    pairs, width, channels = [(down, across), *later], box[1].stop - box[1].start, shape[2]
+    pairs = [(down, across), *later]
+    width, channels = box[1].stop - box[1].start, shape[2]
     passes = []
     for at, (down, across) in enumerate(pairs, 1):
         out_pitch = 3 * across.outputs if at == len(pairs) else pitch_of(across.outputs, 3)
@@ -73,7 +74,7 @@ def _resize_pass(
     pairs = weights[0::2] & 0xFFFF | weights[1::2] << 16
     header = (down.outputs, across.outputs, len(line_weights), len(weights) // TAPS_AT_ONCE)
     arrays = (down.firsts, line_weights, across.firsts, pairs)
-    table = _joined((*header, *layout, -(1 << rounding.dropped_bits)), *arrays)
+    table = _pack_table((*header, *layout, -(1 << rounding.dropped_bits)), *arrays)
     grid = (-(-across.outputs // RESIZED_PIXELS), down.outputs, 1)
     return Pass(table, grid, down.outputs * layout[2])
 
@@ -99,7 +100,7 @@ def tint_pass(shape: Shape, mask_size: Size, class_bytes: int) -> Pass:
     left = np.arange(words) * 4 // 3  # a word of the picture holds parts of two pixels
     under_word = mask_columns[left] | mask_columns[np.minimum(left + 1, width - 1)] << 16
     header = (len(firsts), words, pitch_of(width, channels) // 4, channels, class_bytes)
-    table = _joined(header, firsts, counts, mask_lines[firsts] * mask_size[1], under_word)
+    table = _pack_table(header, firsts, counts, mask_lines[firsts] * mask_size[1], under_word)
     return Pass(table, (-(-words // TINTED_WORDS), len(firsts), 1), 4 * words * height)
 
 
@@ -108,9 +109,9 @@ def paint_table(paint: Paint, least_confidence: float) -> bytes:
     """The opacity in 256ths and the FP32 threshold; then each class's B, G, R, and 255 if shown."""
     header = (round(256 * paint.opacity), int(np.float32(least_confidence).view(np.int32)))
     colours = np.column_stack([paint.colours, 255 * paint.shown]).astype(np.uint8)
-    return _joined(header, colours.view(np.int32))
+    return _pack_table(header, colours.view(np.int32))
 
 
-def _joined(header: tuple[int, ...], *arrays: np.ndarray) -> bytes:
+def _pack_table(header: tuple[int, ...], *arrays: np.ndarray) -> bytes:
     padded = np.pad(header, (0, HEADER - len(header)))
     return np.concatenate([padded, *(each.ravel() for each in arrays)]).astype(np.int32).tobytes()

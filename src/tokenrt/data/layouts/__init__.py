@@ -1,1 +1,1 @@
-"""One reader for each layout. Each gives a `Labelled` if the `Tree` is its own."""
+"""One reader for each layout. Each returns a `Labelled` if it recognises the `Tree`."""

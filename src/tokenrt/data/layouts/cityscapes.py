@@ -22,9 +22,8 @@ def read(tree: Tree) -> Labelled | None:
     found = [(name, path) for path in tree.images if (name := MASK.fullmatch(path.stem))]
     if not found:
         return None
-    quality, ids = min(
-        ((name[2], name[3]) for name, _ in found), key=lambda x: (x[0] != "gtFine", x)
-    )
+    variants = {(name[2], name[3]) for name, _ in found}
+    quality, ids = min(variants, key=lambda variant: (variant[0] != "gtFine", variant))
     masks = {name[1]: path for name, path in found if (name[2], name[3]) == (quality, ids)}
     pairs = [
         (path, masks.get(path.stem.removesuffix("_leftImg8bit")), tree.split_of(path))

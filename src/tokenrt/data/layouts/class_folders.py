@@ -24,24 +24,9 @@ def read(tree: Tree) -> Labelled:
             f"{mask} looks like a mask, in an unknown layout. Put images in images/, and their "
             "masks in masks/ under the same names. For images alone, give their own folder."
         )
-    places = set(map(tree.folders_of, tree.images))
-    tops = {each[0] for each in places if each}
-    # Beside `bus/` and `car/`, a `train/` that holds images is the vehicle.
-    is_vehicle = len(tops) > 1 and [name.lower() for name in tops if split_named(name)] == ["train"]
-    is_vehicle &= all(len(each) == 1 for each in places)
-    found: dict[tuple[str, ...], tuple[str, str]] = {}
-    for folders in places:
-        at = next((at for at, name in enumerate(folders) if split_named(name)), None)
-        if at is None or is_vehicle:
-            found[folders] = WHOLE, "".join(folders[:1])
-            continue
-        below = folders[at + 1 :]
-        is_doubled = {
-            each[at + 1 : at + 2] for each in places if each[: at + 1] == folders[: at + 1]
-        }
-        below = below[1:] if is_doubled == {folders[at : at + 1]} else below  # train/train/cat
-        found[folders] = split_named(folders[at]), "".join((below or folders[:at])[:1])
-    has_splits, held = any(split for split, _ in found.values()), defaultdict(set)
+    found = _splits_and_classes(set(map(tree.folders_of, tree.images)))
+    has_splits = any(split for split, _ in found.values())
+    held = defaultdict(set)  # split -> the names of its class folders
     for split, name in found.values():
         held[split].add(name)
     labelled = {s for s, names in held.items() if names - {"", "images"} and (s or not has_splits)}
@@ -59,15 +44,36 @@ def read(tree: Tree) -> Labelled:
     return Labelled(layout, list(spellings.values()), examples, problem=problem)
 
 
+def _splits_and_classes(places: set[tuple[str, ...]]) -> dict[tuple[str, ...], tuple[str, str]]:
+    """The (split, class name) of each folder of images. Either may be empty."""
+    tops = {each[0] for each in places if each}
+    # Beside `bus/` and `car/`, a `train/` that holds images is the vehicle.
+    is_vehicle = len(tops) > 1 and [name.lower() for name in tops if split_named(name)] == ["train"]
+    is_vehicle &= all(len(each) == 1 for each in places)
+    found = {}
+    for folders in places:
+        at = next((at for at, name in enumerate(folders) if split_named(name)), None)
+        if at is None or is_vehicle:
+            found[folders] = WHOLE, "".join(folders[:1])
+            continue
+        split_path, below = folders[: at + 1], folders[at + 1 :]
+        children = {each[at + 1 : at + 2] for each in places if each[: at + 1] == split_path}
+        if children == {(folders[at],)}:  # train/train/cat
+            below = below[1:]
+        found[folders] = split_named(folders[at]), "".join((below or folders[:at])[:1])
+    return found
+
+
 def _is_flat(path: Path) -> bool:
+    """Whether an image looks like a mask: it has few values, or long runs of one colour."""
     try:
         image = read_image(path)
-    except TokenrtError:  # 16 bits with small values are ids or depths; other damage is told later
-        return _is_deep(path)
+    except TokenrtError:  # small 16-bit values are ids or depths; other errors are raised later
+        return _has_wide_integers(path)
     return bool(len(np.unique(image)) <= 16 or (image[:, 1:] == image[:, :-1]).all(2).mean() > 0.8)
 
 
-def _is_deep(path: Path) -> bool:
+def _has_wide_integers(path: Path) -> bool:
     with suppress(TokenrtError), open_upright(path) as image:
         return image.mode.startswith("I")
     return False
@@ -78,7 +84,7 @@ def _lossless(paths: Sequence[Path]) -> list[Path]:
 
 
 def _named_as_mask(tree: Tree) -> Path | None:
-    """By name and by look, since `with_mask/` may be a class of photographs."""
+    """A file that is named like a mask and looks like one: `with_mask/` may hold photographs."""
     named = [
         path
         for path in _lossless(tree.images)
@@ -89,7 +95,7 @@ def _named_as_mask(tree: Tree) -> Path | None:
 
 
 def _paired_as_mask(tree: Tree) -> Path | None:
-    """Whatever its folder is called: flat pictures, each with a photograph of its name and size."""
+    """A file from a folder, of any name, whose flat images match photographs in name and size."""
     folders, namesakes = defaultdict(list), defaultdict(list)
     for path in tree.images:
         folders[path.parent].append(path)

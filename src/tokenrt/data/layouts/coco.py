@@ -70,25 +70,24 @@ def _read_images(tree: Tree, file: Path, split: str, classes: ClassList) -> dict
         images.setdefault(path, _Image(size))
     indices = _class_indices(coco, file, classes)
     # Large shapes first, so that small ones on top of them stay visible.
-    for note in sorted(coco["annotations"], key=lambda note: -(note.get("area") or 0)):
-        if (owner := paths.get(str(note["image_id"]))) is None:
+    for annotation in sorted(coco["annotations"], key=lambda each: -(each.get("area") or 0)):
+        if (owner := paths.get(str(annotation["image_id"]))) is None:
             continue
-        if shape := note.get("segmentation"):
-            images[owner].shapes.append((indices[str(note["category_id"])], shape))
-        elif note.get("bbox"):
-            images[owner].boxes.append(note["bbox"])
+        if shape := annotation.get("segmentation"):
+            images[owner].shapes.append((indices[str(annotation["category_id"])], shape))
+        elif annotation.get("bbox"):
+            images[owner].boxes.append(annotation["bbox"])
     return images
 
 
 def _class_indices(coco: Any, file: Path, classes: ClassList) -> dict[str, int]:
-    """Roboflow lists the project as a parent category, with no annotations. It is no class."""
-    used = {str(note.get("category_id")) for note in coco["annotations"]}
+    """Roboflow lists the project as a parent category, with no annotations. Skip it."""
+    used = {str(annotation.get("category_id")) for annotation in coco["annotations"]}
     categories = sorted(coco["categories"], key=lambda each: int(each["id"]))
     indices: dict[str, int] = {}
     for each in categories:
-        is_parent = any(
-            x is not each and x.get("supercategory") == each["name"] for x in categories
-        )
+        parents = (other.get("supercategory") for other in categories if other is not each)
+        is_parent = any(parent == each["name"] for parent in parents)
         if str(each["id"]) in used or not is_parent:
             index = classes.index(each["name"])
             if indices.setdefault(str(each["id"]), index) != index:
@@ -108,7 +107,7 @@ def _draw(file: Path, image: Path, annotated: _Image) -> np.ndarray:
             fill_box(mask, np.array([[left, top], [left + width, top + height]], float), VOID)
         for index, shape in annotated.shapes:
             if isinstance(shape, dict):
-                mask[_runs(shape, mask.shape)] = index
+                mask[_decode_rle(shape, mask.shape)] = index
             else:
                 for polygon in shape if isinstance(shape[0], list) else [shape]:
                     fill(mask, np.reshape(polygon, (-1, 2)).astype(float), index)
@@ -117,7 +116,7 @@ def _draw(file: Path, image: Path, annotated: _Image) -> np.ndarray:
     return mask
 
 
-def _runs(shape: dict[str, Any], size: tuple[int, ...]) -> np.ndarray:
+def _decode_rle(shape: dict[str, Any], size: tuple[int, ...]) -> np.ndarray:
     if tuple(shape.get("size", size)) != size:
         raise ValueError(f"its run lengths are for {shape['size']}")
     if isinstance(runs := shape["counts"], list):  # alternating, down the columns

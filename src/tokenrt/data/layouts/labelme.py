@@ -1,4 +1,4 @@
-"""LabelMe: a JSON file of shapes beside each image. What none covers is `background`."""
+"""LabelMe: a JSON file of shapes beside each image. Pixels in no shape are `background`."""
 
 import base64
 import io
@@ -67,10 +67,9 @@ def _load(file: Path) -> Any:
 
 def _draw(file: Path, image: Path, classes: ClassList) -> np.ndarray:
     mask, drawing = blank_mask(image), _load(file)
-    if (
-        drawing.get("imageHeight") or len(mask),
-        drawing.get("imageWidth") or mask.shape[1],
-    ) != mask.shape:
+    height = drawing.get("imageHeight") or mask.shape[0]
+    width = drawing.get("imageWidth") or mask.shape[1]
+    if (height, width) != mask.shape:
         raise TokenrtError(f"{file} was drawn on an image of another size than {image}.")
     try:
         for shape in _areas(drawing):

@@ -18,7 +18,7 @@ ROLES = {
 def read(tree: Tree) -> Labelled | None:
     @cache
     def place(folders: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
-        """Its role, and its other folders."""
+        """The path's role (image, mask or none), and the other folders, which pair its files."""
         for at, name in enumerate(folders):
             for role in (role for role, form in ROLES.items() if form.fullmatch(name)):
                 others = (*folders[:at], *folders[at + 1 :])

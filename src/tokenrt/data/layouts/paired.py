@@ -19,8 +19,8 @@ CLASS_FILES = (
     *("classes.txt", "labelmap.txt", "_classes.csv", "class_names.txt", "class_dict.csv"),
     *("label_colors.txt", "dataset_meta.json", ADE20K_CLASSES),
 )
-SAMPLE = 200  # of masks that tell how named classes are drawn; each is checked as it is read
-VOID_SAMPLE = 25  # of a split's masks; if these are all void, it has no labels
+SAMPLE = 200  # masks surveyed if the classes are listed; the rest are checked when they are read
+VOID_SAMPLE = 25  # if this many of a split's masks are all void, the split has no labels
 
 Pair = tuple[Path, Path | None, str]  # an image, its mask and its split
 
@@ -52,7 +52,7 @@ def with_masks(
 
 
 def _names_by_value(file: Path, masks: Sequence[Path]) -> dict[int, str]:
-    """By the values that these masks hold: numbers, or COLOUR + 0xRRGGBB."""
+    """Class names, keyed by the value that the masks hold: a number, or COLOUR + 0xRRGGBB."""
     listed = read_classes(file)
     if file.name == ADE20K_CLASSES:
         return {0: "void"} | names_by_number(listed)
@@ -74,7 +74,7 @@ def _colour_bytes(listed: ListedClass, file: Path) -> bytes:
 
 
 def _check_counts_from_zero(file: Path, listed: list[ListedClass], masks: Sequence[Path]) -> None:
-    """With no numbers in the file and no 0 in any mask, its first line may be 0 or 1."""
+    """Refuse an unnumbered file if no mask holds 0, since its classes may count from 0 or 1."""
     first = listed[0]
     if first.number is not None or first.colour or plain(first.name) in {*VOID_NAMES, "background"}:
         return
@@ -96,11 +96,11 @@ def _splits_with_labels(examples: Sequence[Example]) -> set[str]:
     return {
         split
         for split, reads in masks.items()
-        if any((read() != VOID).any() for read in evenly(reads, VOID_SAMPLE)) and _vary(reads)
+        if any((read() != VOID).any() for read in evenly(reads, VOID_SAMPLE)) and _are_varied(reads)
     }
 
 
-def _vary(reads: Sequence[Callable[[], np.ndarray]]) -> bool:
+def _are_varied(reads: Sequence[Callable[[], np.ndarray]]) -> bool:
     """Whether the masks hold two classes between them."""
     seen: set[int] = set()
     for read in reads:

@@ -14,7 +14,7 @@ def blank_mask(image: Path) -> np.ndarray:
 
 
 def fill(mask: np.ndarray, points: np.ndarray, index: int) -> None:
-    """The pixels whose centres are inside. OpenCV also fills the outline, so it draws larger."""
+    """Fill the pixels whose centres are inside. Draw at 4x, as OpenCV also fills the outline."""
     if len(points) < 3:
         return
     low = np.floor(points.min(0)).astype(int).clip(0, mask.shape[::-1])

@@ -47,7 +47,7 @@ def split_named(name: str) -> str:
 
 
 def labelled_only_in(splits: Collection[str], examples: Iterable[Example]) -> list[Example]:
-    """A split in which nothing is drawn has no labels. It is not all background."""
+    """Drop the labels outside `splits`. A split with no shapes is unlabelled, not background."""
     return [each if each.split in splits else replace(each, truth=None) for each in examples]
 
 
@@ -78,15 +78,15 @@ class Tree:
         return [path for path in self.files if path.suffix.lower() in suffixes]
 
     def above(self, folder: Path, names: Iterable[str]) -> Path | None:
-        """The nearest such file, from a folder up to one above the tree."""
+        """The nearest file with one of these names, from `folder` up to the tree's parent."""
         inside = [each for each in (folder, *folder.parents) if each.is_relative_to(self.folder)]
         places = (each / n for each in (*inside, self.folder.resolve().parent) for n in names)
         return next(filter(Path.is_file, places), None)
 
     def image_named(self, name: str, source: Path, split: str = WHOLE) -> Path:
-        """An export's paths may be another machine's, so the file whose path ends most like it.
+        """The image whose path shares the longest ending with `name`, which may be a foreign path.
 
-        Of several, one below the folder of `source` is taken, and then one in that split.
+        In a tie, prefer an image below the folder of `source`, and then one in `split`.
         """
         parts = tuple(re.split(r"[\\/]", name))
         endings = (parts[at:] for at in range(len(parts)))
@@ -109,7 +109,7 @@ class Tree:
         return index
 
     def _index_folders(self, ending: tuple[str, ...]) -> dict[Path, list[Path]]:
-        """The images whose paths end so, by each folder above them."""
+        """The images whose paths have this ending, indexed by every folder above them."""
         index = defaultdict(list)
         for path in self._ending_with(len(ending))[ending]:
             for folder in path.parents:

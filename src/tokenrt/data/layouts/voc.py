@@ -50,6 +50,7 @@ def _pairs(tree: Tree, root: Path) -> list[Pair]:
     in_lists = {name for name, _ in listed}
     # VOC has far more images than masks.
     listed += [(name, tree.split_of(root / "x")) for name in masks if name not in in_lists]
-    for name in (name for name, _ in listed if name not in images):
-        raise TokenrtError(f"{root / 'JPEGImages'} has no image {name}. Export with the images.")
+    if missing := [name for name, _ in listed if name not in images]:
+        folder = root / "JPEGImages"
+        raise TokenrtError(f"{folder} has no image {missing[0]}. Export with the images.")
     return [(images[name], masks.get(name), split) for name, split in listed]

@@ -60,7 +60,7 @@ def _listed(tree: Tree, file: Path, settings: Mapping[str, Any]) -> Iterator[tup
             parts = [part for part in Path(entry.replace("\\", "/")).parts if part not in "/.."]
             tails = (file.parent.joinpath(*parts[at:]) for at in range(len(parts)))
             place = next((each for each in tails if os.path.lexists(each)), None)
-            if place is None:  # it was renamed; or there is none, and Roboflow lists it anyway
+            if place is None:  # the folder was renamed, or Roboflow lists a split that is absent
                 yield from ((path, split) for path in tree.images if tree.split_of(path) == split)
             elif place.is_file():
                 names = filter(None, map(str.strip, read_text(place).splitlines()))
@@ -82,9 +82,8 @@ def _draw(labels: Path, image: Path, indices: Mapping[str, int]) -> np.ndarray:
             points = np.array(numbers, np.float32).reshape(-1, 2)
             if len(points) < 3 or not (np.abs(points - 0.5) < 1).all():
                 raise ValueError
-            shapes.append(
-                (points * np.array(mask.shape[::-1], np.float32), indices[str(int(float(number)))])
-            )
+            pixels = points * np.array(mask.shape[::-1], np.float32)
+            shapes.append((pixels, indices[str(int(float(number)))]))
         except (ValueError, KeyError):
             raise TokenrtError(
                 f"{labels} has a line that is not a listed class and a polygon in 0 to 1."
