@@ -100,7 +100,8 @@ def stock_int8(tool: str, plain: Path, images: np.ndarray) -> Path:
         [sys.executable, "-m", __name__, tool, plain, data, out], capture_output=True, text=True
     )
     if done.returncode:
-        raise TokenrtError(f"{tool} failed: {done.stderr.strip().splitlines()[-1][:200]}")
+        cause = done.stderr.strip().rpartition("\n")[2][:200] or f"status {done.returncode}"
+        raise TokenrtError(f"{tool} failed: {cause}")
     return out
 
 

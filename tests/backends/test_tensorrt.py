@@ -117,8 +117,8 @@ def test_graphs_keep_the_rules_of_tensorrt_10_3(build, name):
 LEAN = """
 import gc, numpy as np
 import tensorrt_lean_libs, tensorrt_lean_bindings as trt
-from tokenrt.kernels.plan import LaunchPlan, Port
-from tokenrt.trt import plugin
+from tokenrt.backends.tensorrt import plugin
+from tokenrt.bundle.launch_plan import LaunchPlan, Port
 
 plan = LaunchPlan(2**31 - 1, "LeFF", (Port((197, 192)),), (Port((197, 192)),) * 2, 256, ())
 held = plugin.loaded_plans[plan.id] = plugin.LoadedPlan(plan, [], None, np.int32([plan.id]))

@@ -115,7 +115,8 @@ def test_a_stage_runs_again_only_for_other_inputs_or_a_damaged_result(tmp_path):
 
 KILLED = """
 import os, sys
-from tokenrt import cli, files
+from tokenrt import cli
+from tokenrt.utils import files
 real, left = files.sync, int(sys.argv.pop(1))
 def sync(path):
     global left

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from unittest.mock import patch
 
 import msgspec
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from onnx import helper
 
 import tokenrt

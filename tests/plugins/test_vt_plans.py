@@ -1,10 +1,9 @@
 """VT and ResNet as whole plans: what is joined, where INT8 stays INT8, and the mask."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.nn import functional as F
 
 from tests.support.interpreter import graph_of, interpreted, run_outputs

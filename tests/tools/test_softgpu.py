@@ -16,8 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import ROOT
-
+ROOT = Path(__file__).parents[2]
 LANES = 32
 NBYTES = 4 * LANES
 

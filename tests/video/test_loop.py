@@ -268,6 +268,15 @@ def test_a_gstreamer_pipeline_through_the_systems_opencv(environment, cli, bundl
     )
 
 
+ENDLESS_WINDOW = """
+import sys, tokenrt
+from tokenrt.benchmarks.video import moving_scene
+from tokenrt.video import Outputs, run
+scene = moving_scene((240, 320), 10**9)
+print(run(tokenrt.load(sys.argv[1]), scene, Outputs("o.mp4", window=True)).frames)
+"""
+
+
 def test_the_window_shows_the_picture_and_q_closes_it(spawn, bundle, tmp_path, cli):
     screen = spawn(
         need("Xvfb"),
@@ -280,20 +289,10 @@ def test_the_window_shows_the_picture_and_q_closes_it(spawn, bundle, tmp_path, c
         stdout=subprocess.PIPE,
     )
     settings = os.environ | {"DISPLAY": f":{screen.stdout.readline().strip()}"}
-    clip = write_clip(tmp_path / "long.mp4", (240, 320), 4000)
-    video = spawn(
-        sys.executable,
-        "-m",
-        "tokenrt",
-        "video",
-        bundle,
-        "--source",
-        clip,
-        "--window",
-        "--out=o.mp4",
-        env=settings,
-        stdout=subprocess.PIPE,
-    )
+    # The source never ends, so the window stays up however long the screen takes to read.
+    clip = write_clip(tmp_path / "clip.mp4", (240, 320), 25)
+    command = (sys.executable, "-c", ENDLESS_WINDOW, bundle)
+    video = spawn(*command, env=settings, stdout=subprocess.PIPE)
 
     def xdotool(*arguments):
         return subprocess.run(
@@ -309,7 +308,7 @@ def test_the_window_shows_the_picture_and_q_closes_it(spawn, bundle, tmp_path, c
     )
     xdotool("mousemove", "--window", window, "50", "50", "windowfocus", window)
     wait_for(lambda: xdotool("key", "q") or video.poll() is not None)
-    assert video.returncode == 0 and 0 < int(video.stdout.read().split()[0]) < 4000
+    assert video.returncode == 0 and int(video.stdout.read()) > 0
     screen.kill()
     screen.wait()
     assert "Cannot open a window" in cli(
