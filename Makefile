@@ -4,8 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-COMMANDS := engine export rewrite calibrate build report video data train bench gpu-check doctor package
-SWITCHES := WINDOW VERBOSE
+COMMANDS := engine export rewrite calibrate build report video data train bench gpu-check doctor package inspect
+SWITCHES := WINDOW VERBOSE JSON
 # The options are the annotated names in the files that declare them.
 DECLARED := $(shell sed -nE 's/^    ([a-z_]+): (Annotated\[|BackendOption).*/\1/p' \
 	src/tokenrt/options.py src/tokenrt/cli/*.py tools/softgpu/simulate.py | tr a-z A-Z)
@@ -64,7 +64,7 @@ test-all: $(VENV)/.ready
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror tools/softgpu/driver/*
+	$(BIN)/clang-format --dry-run --Werror tools/softgpu/driver/* src/tokenrt/deploy/c/*.[ch]
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

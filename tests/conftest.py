@@ -133,7 +133,8 @@ def for_gpu(gpu, tiny, tmp_path, monkeypatch):
 
     def copy(name, precision="fp16", batch=2):
         made = tiny(name, precision, plugins="auto", target=f"sm{gpu.sm}", batch=batch)
-        return open_bundle(shutil.copytree(made.folder, tmp_path / "bundle"))
+        engines = shutil.ignore_patterns("*.plan", "*.plan.json")
+        return open_bundle(shutil.copytree(made.folder, tmp_path / "bundle", ignore=engines))
 
     return copy
 

@@ -26,5 +26,14 @@ if [ ! -e $envs/.ready ]; then
     touch $envs/.ready
 fi
 
+# Triton Inference Server, from NVIDIA's wheel. Its Python backend needs the stub for our Python.
+if [ ! -e $envs/triton ]; then
+    $pip install --quiet --no-deps --upgrade --target $envs/triton.new nvidia-pytriton==0.7.0
+    server=$envs/triton.new/pytriton/tritonserver
+    minor=$(.venv/bin/python -c 'import sys; print(sys.version_info.minor)')
+    cp $server/python_backend_stubs/3.$minor/* $server/backends/python/
+    mv $envs/triton.new $envs/triton
+fi
+
 # An RTSP server to publish to.
 [ -e $envs/mediamtx ] || micromamba create --quiet --yes --prefix "$PWD/$envs/mediamtx" -c conda-forge mediamtx

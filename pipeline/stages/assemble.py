@@ -13,6 +13,7 @@ from tokenrt.pipeline.stages.kernels import Kernels
 from tokenrt.preprocess import USUAL_FITS
 from tokenrt.types import Plugins
 from tokenrt.utils.files import digest
+from tokenrt.version import __version__
 
 
 def assemble(
@@ -57,6 +58,7 @@ def assemble(
         files={name: digest(content) for name, content in files.items()},
         resize=fit.resize,
         own_fit=own_fit,
+        tokenrt_version=__version__,
         multi_label=graph.multi_label,
         without_kernel=without_kernel(converted.model) if converted.precision != "fp32" else [],
     )

@@ -7,7 +7,16 @@ import msgspec
 import numpy as np
 
 from tokenrt import plugins
-from tokenrt.bundle.launch_plan import Argument, Condition, Join, Launch, LaunchPlan, Port, aligned
+from tokenrt.bundle.launch_plan import (
+    Argument,
+    Condition,
+    Join,
+    Launch,
+    LaunchPlan,
+    PlannedOp,
+    Port,
+    aligned,
+)
 from tokenrt.bundle.targets import ARCHITECTURES
 from tokenrt.plugins.planner.workspace import place_buffers
 from tokenrt.plugins.planning import Call, ConstantPool, Kernel, Planner, Step, Tactic, View
@@ -31,7 +40,6 @@ class Plans:
     plans: dict[int, LaunchPlan] = field(default_factory=dict)
     kernels: dict[str, Kernel] = field(default_factory=dict)
     wanted: dict[tuple[str, int], None] = field(default_factory=dict)  # (kernel, SM), in order
-    layers: dict[int, list[str]] = field(default_factory=dict)  # each step's op name, by plan id
 
     @property
     def jobs(self) -> list[tuple[Kernel, int]]:
@@ -47,23 +55,25 @@ class Plans:
             for space, ports in (("input", inputs), ("output", outputs))
             for at, (name, port) in enumerate(ports.items())
         }
-        layers: list[str] = []
+        planned = []
         for op in ops:
             views.setdefault(op.outputs[0], View.whole("workspace", op.node.output))
             made = [views[name] for name in op.outputs]
             plan = plugins.op_of(op.node.kind).part("plan").plan
             first = len(planner.steps)
             plan(planner, op.node, [views[each.stored] for each in op.inputs], *made)
-            layers += [op.name] * (len(planner.steps) - first)
+            covers = dict.fromkeys(filter(None, (name.split("@")[0] for name in op.covers)))
+            planned.append(PlannedOp(op.name, len(planner.steps) - first, tuple(covers)))
             for name, (row, rows, column, columns) in op.parts.items():
                 views[name] = made[0].lines(row, rows).columns(column, columns)
         kind = "+".join(dict.fromkeys(op.node.kind for op in ops))
         join = self.finish(planner, kind, tuple(inputs.values()), tuple(outputs.values()))
         if join is None:
             return None
-        self.layers[join.plan] = layers
         names = tuple(op.name for op in ops)
-        return replace(join, nodes=names, inputs=tuple(inputs), outputs=tuple(outputs))
+        return replace(
+            join, nodes=names, inputs=tuple(inputs), outputs=tuple(outputs), ops=tuple(planned)
+        )
 
     def finish(
         self, planner: Planner, kind: str, inputs: tuple[Port, ...], outputs: tuple[Port, ...]

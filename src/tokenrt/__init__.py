@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from tokenrt.errors import TokenrtError
+from tokenrt.version import __version__
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from tokenrt.model import Model
     from tokenrt.result import Result
 
-__all__ = ["Model", "Result", "TokenrtError", "build", "load"]
+__all__ = ["Model", "Result", "TokenrtError", "__version__", "build", "load"]
 
 
 def __getattr__(name: str) -> type:

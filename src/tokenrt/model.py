@@ -25,7 +25,7 @@ class Model:
         self, manifest: Manifest, backend: Backend, frames: GpuFrames | None = None
     ) -> None:
         self.manifest, self.backend, self.gpu_frames = manifest, backend, frames
-        self.result = ResultMaker(manifest.labels, manifest.multi_label)
+        self.result = ResultMaker(manifest.labels, manifest.multi_label, manifest.id)
         self.labels = self.result.labels
 
     def close(self) -> None:

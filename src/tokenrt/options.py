@@ -91,6 +91,13 @@ def as_path(name: str, value: str | Path | None) -> Path | None:
     return None if value is None else Path(_one_value(name.upper(), value))
 
 
+def parse_resolution(text: str) -> tuple[int, int]:
+    """(width, height), as cameras state it."""
+    if not (found := re.fullmatch(r"(\d{1,9})[xX\u00d7](\d{1,9})", text.strip())):
+        raise TokenrtError(f"RESOLUTION is {text!r}; write width x height, as 1280x720.")
+    return int(found[1]), int(found[2])
+
+
 def _one_value(title: str, value: object) -> str:
     if isinstance(value, tuple | list):
         raise TokenrtError(f"{title} takes one value or file, not a list.")

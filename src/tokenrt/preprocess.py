@@ -105,6 +105,14 @@ def resize_mask(mask: np.ndarray, size: Size) -> np.ndarray:
     return cv2.resize(mask, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
 
 
+def mask_sources(given: Size, size: Size) -> list[np.ndarray]:
+    """The row of the given mask that `resize_mask` takes for each row, and the same for columns."""
+    return [
+        resize_mask(np.arange(length, dtype=np.int32)[None], (1, wanted))[0]
+        for length, wanted in zip(given, size, strict=True)
+    ]
+
+
 def crop_steps(
     given: Size, fit: Fit, size: Size
 ) -> tuple[list[Size], tuple[float, float, float, float]]:

@@ -31,6 +31,7 @@ class Result:
     repeats: Sequence[tuple[int, int]] = ()  # a class, and the first that has its label
     scores: np.ndarray | None = None  # a segmenter's logits, if they were asked for
     confidence_map: np.ndarray | None = None  # and its confidence, at the network's size
+    bundle: str = ""  # the id of the bundle that gave it
 
     @property
     def is_mask(self) -> bool:
@@ -123,8 +124,9 @@ class Result:
 class ResultMaker:
     """Turns a network's outputs into results. Labels that repeat are one class."""
 
-    def __init__(self, labels: Sequence[str], multi_label: bool) -> None:
-        self.labels, self._multi_label = list(map(display_name, labels)), multi_label
+    def __init__(self, labels: Sequence[str], multi_label: bool, bundle: str = "") -> None:
+        self.labels = list(map(display_name, labels))
+        self._multi_label, self._bundle = multi_label, bundle
         firsts = first_indices(labels)
         self.repeats = [(at, first) for at, first in enumerate(firsts) if at != first]
         self.merged = np.arange(256, dtype=np.uint8)  # each class in a mask, as its label's first
@@ -136,4 +138,6 @@ class ResultMaker:
             output = output.astype(np.uint8, copy=False)
             if self.repeats:
                 output = cv2.LUT(output, self.merged)
-        return Result(self.labels, output, frame_size, self._multi_label, self.repeats)
+        return Result(
+            self.labels, output, frame_size, self._multi_label, self.repeats, bundle=self._bundle
+        )

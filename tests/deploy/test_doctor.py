@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+from tokenrt.cuda import gpu
 from tokenrt.deploy import doctor
 
 
@@ -42,3 +43,20 @@ def test_doctor_on_an_old_jetson_gives_each_fix(tmp_path, monkeypatch):
     assert found["CPU runtime"].is_fatal and "status -6" in found["CPU runtime"].found
     assert found["Power"].found == "15W" and "nvpmodel" in found["Power"].fix
     assert "pip uninstall" in found["GStreamer"].fix
+
+
+def test_doctor_names_missing_packages_and_a_containers_hidden_board(tmp_path, monkeypatch):
+    release, model = tmp_path / "release", tmp_path / "model"
+    release.write_text("# R36 (release), REVISION: 4.3")
+    installed = "g++ installed\npython3-venv config-files\npython3-libnvinfer installed\n"
+    monkeypatch.setattr(doctor, "JETSON_RELEASE", release)
+    monkeypatch.setattr(doctor, "CONTAINER_MARKS", ())
+    monkeypatch.setattr(doctor, "in_child", lambda *_: "1")
+    monkeypatch.setattr(doctor, "_output", lambda *_: installed)
+    monkeypatch.setattr(gpu, "MOUNTED_MODEL", model)
+    found = {each.subject: each for each in doctor.examine()}
+    assert "apt install python3-venv python3-dev nvidia-l4t-dla-compiler`" in found["Packages"].fix
+    assert "-v /proc/device-tree/model:" in found["Identity"].fix
+    model.write_text("NVIDIA Jetson Orin Nano\0")
+    found = {each.subject: each for each in doctor.examine()}
+    assert "Identity" not in found and found["Board"].found.startswith("NVIDIA Jetson Orin Nano,")

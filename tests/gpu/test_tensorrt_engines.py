@@ -24,9 +24,11 @@ from tokenrt.cuda.gpu import Gpu
 from tokenrt.cuda.operations import KernelLaunch
 from tokenrt.cuda.streams import cuda_context
 from tokenrt.deploy import package
+from tokenrt.deploy.inspection import inspect_bundle
 from tokenrt.engine import candidates, choice, trial
 from tokenrt.engine.building import build_here
 from tokenrt.engine.engines import ensure_engine
+from tokenrt.engine.layer_times import layer_table
 from tokenrt.paint import Paint
 from tokenrt.pipeline import gpu_check
 from tokenrt.pipeline.models.vt import VTFPN
@@ -343,3 +345,17 @@ def test_tensorrts_int32_mask_is_tinted_on_the_gpu(board):
     results = model.answer(staged, [each.shape[:2] for each in frames], paint=paint)
     for frame, given, result in zip(frames, staged, results, strict=True):
         assert np.abs(given.picture.astype(int) - paint.tinted(frame, result.output)).max() <= 1
+
+
+def test_bench_times_each_layer_of_either_backend(board):
+    bundle, _ = board("whole")
+    profiled = layer_table(bundle, "tensorrt").rows
+    assert [row["us"] for row in profiled] == pytest.approx(range(1, len(profiled) + 1))
+    ours = layer_table(bundle, "cuda").rows
+    assert [row["layer"] for row in ours] == [
+        op.title for op in bundle.compiled.whole.ops if op.steps
+    ]
+    assert all(row["us"] > 0 and row["kernels"] for row in ours)
+    kept = [each for each in inspect_bundle(bundle)["engines"] if each["is_kept"]]
+    assert [each["library"].split()[0] for each in kept] == ["CUDA", "TensorRT"]
+    assert kept[0]["milliseconds"] == 9.0

@@ -40,6 +40,7 @@ class TensorRT:
     NetworkDefinitionCreationFlag = Namespace(STRONGLY_TYPED=1)
     BuilderFlag = Namespace(TF32=7)
     ILogger = type("ILogger", (), {})
+    IProfiler = type("IProfiler", (), {})
     LayerInformationFormat = Namespace(ONELINE=0)
     PluginFieldCollection = list
     ExecutionContextAllocationStrategy = Namespace(USER_MANAGED=2)
@@ -149,7 +150,7 @@ def shape_of(value):
 class Engine:
     """A copy of it is an execution context."""
 
-    device_memory_size_v2, has_memory = 512, False
+    device_memory_size_v2, has_memory, profiler = 512, False, None
 
     def __init__(self, trt, model):
         self.trt, self.model, self.addresses = trt, model, {}
@@ -232,6 +233,10 @@ class Engine:
             Upload(self.addresses[name], bound[name].ctypes.data, bound[name].nbytes).enqueue(
                 stream
             )
+        if self.profiler:  # TensorRT then waits for the stream, which fails under a capture
+            call(driver().cuStreamSynchronize, stream)
+            for at, node in enumerate(self.model.graph.node, 1):
+                self.profiler.report_layer_time(node.name, at / 1000)
         return not self.trt.runs_fail
 
 

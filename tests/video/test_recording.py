@@ -1,7 +1,6 @@
 """The service keeps recording, whatever its readers, its cameras and its disk do."""
 
 import fcntl
-import io
 import json
 import os
 import shutil
@@ -13,12 +12,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 
+import tokenrt
 from tests.support.networks import SIZE, write_images
-from tests.support.video import lines, times_in, wait_for
+from tests.support.video import lines, need, times_in, wait_for
 from tokenrt import TokenrtError
 from tokenrt.benchmarks.video import FixedAnswer, moving_scene
 from tokenrt.model import Model
@@ -59,8 +58,13 @@ def test_results_reach_a_socket_and_share_a_log_file(bundle, clip, tmp_path):
 def test_masks_on_standard_output_are_a_stream_that_ffmpeg_reads(bundle, model, clip, tmp_path):
     command = [*VIDEO, bundle, f"--source=door={clip}", "--masks=-"]
     stream = subprocess.check_output(command, cwd=tmp_path)
-    assert stream.startswith(b'P5\n# {"source": "door", "frame": 0, "time": 0.0}\n160 90\n255\n')
-    masks = [each.to_ndarray() for each in av.open(io.BytesIO(stream), format="pgm_pipe").decode()]
+    magic, comment, size, largest, _ = stream.split(b"\n", 4)
+    assert (magic, size, largest) == (b"P5", b"160 90", b"255")
+    made_by = {"bundle": model.manifest.id, "tokenrt": tokenrt.__version__}
+    assert json.loads(comment[1:]) == {"source": "door", "frame": 0, "time": 0.0, **made_by}
+    reader = [need("ffmpeg"), *["-v", "error", "-f", "pgm_pipe", "-i", "-", "-f", "rawvideo", "-"]]
+    masks = np.frombuffer(subprocess.check_output(reader, input=stream), np.uint8)
+    masks = masks.reshape(-1, 90, 160)
     with sources.open_source(clip) as source:
         np.testing.assert_array_equal(masks, [model.predict(each.image).mask for each in source])
     assert not (tmp_path / "-").exists()

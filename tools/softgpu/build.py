@@ -50,6 +50,11 @@ def cache_folder() -> Path:
     return Path(environ.get("SOFTGPU_CACHE") or Path(sys.prefix, "softgpu")).absolute()
 
 
+def headers_folder() -> Path:
+    """It holds cuda.h once `build` has run."""
+    return cache_folder() / f"headers-{_digest(HEADER_WHEELS)}"
+
+
 def build() -> Built:
     """Each folder is named after all that it depends on, so one that exists is up to date."""
     cache = cache_folder()
@@ -71,7 +76,7 @@ def _build_missing(cache: Path, builders: dict[Path, Builder]) -> None:
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with locked(cache / "build.lock"), ThreadPoolExecutor() as pool:
-            headers = cache / f"headers-{_digest(HEADER_WHEELS)}"
+            headers = headers_folder()
             _make_once(headers, _fetch_headers)
             jobs = [
                 pool.submit(_make_once, folder, partial(builder, headers))

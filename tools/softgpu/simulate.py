@@ -98,8 +98,9 @@ def _simulate_here(bundle: Bundle, sm: int, timing: Timing) -> Simulation:
         operations = rehearsal.operations(is_tinted=True, is_mapped=True)
         launches = _counted(lambda: [each.enqueue(stream) for each in operations], stream)
     layers, frame = dict[str, Launches](), dict[str, Launches]()
+    titles = [op.title for op, own in compiled.whole.steps_by_op() for _ in own]
     for at, counts in steps.items():
-        layers.setdefault(plans.layers[plan.id][at].split("@")[0], []).extend(counts)
+        layers.setdefault(titles[at], []).extend(counts)
     for each in launches:
         frame.setdefault(each.kernel, []).append(each)
     return Simulation(layers, frame, bundle.compiled.frame_kernels == names)

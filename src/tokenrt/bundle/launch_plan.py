@@ -28,6 +28,11 @@ class Launch:
     arguments: tuple[Argument, ...]
     rows: int = 0  # if set, grid[1] is each image's rows, and a program takes this many
 
+    @property
+    def function(self) -> str:
+        """The kernel's name in the source, without the hash of what it is specialised on."""
+        return self.kernel.rpartition("-")[0]
+
     def programs(self, batch: int) -> tuple[int, int, int]:
         across, down = self.grid
         if self.rows:  # all on the first axis: the others end at 65,535
@@ -140,6 +145,16 @@ class LaunchPlan:
         return {each.step for each in self.conditions if (each.output in asked) != each.is_asked}
 
 
+class PlannedOp(NamedTuple):
+    name: str
+    steps: int  # how many of the plan's steps it has
+    covers: tuple[str, ...]  # the layers and the fused nodes whose work it does
+
+    @property
+    def title(self) -> str:
+        return self.name.split("@")[0] or self.name.lstrip("@")
+
+
 @dataclass(frozen=True)
 class Join:
     """Neighbouring nodes of the graph, and the plan that does their work."""
@@ -149,6 +164,13 @@ class Join:
     inputs: tuple[str, ...] = ()  # the graph's tensors; format 1 leaves them to its one node
     outputs: tuple[str, ...] = ()
     constants: tuple[int, int] = (0, 0)  # bytes of constants.bin
+    ops: tuple[PlannedOp, ...] = ()  # in the order of their steps; not stored before 0.5.0
+
+    def steps_by_op(self) -> Iterator[tuple[PlannedOp, range]]:
+        first = 0
+        for op in self.ops:
+            yield op, range(first, first + op.steps)
+            first += op.steps
 
 
 @dataclass(frozen=True)

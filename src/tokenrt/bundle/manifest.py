@@ -7,6 +7,7 @@ import msgspec
 
 from tokenrt.preprocess import DEFAULT_RESIZE, USUAL_FITS, Fit
 from tokenrt.types import Plugins, Precision, Resize, Size, Task
+from tokenrt.utils.files import digest
 
 FORMAT = 3  # the newest that opens. Format 3 adds `own_fit`; a bundle without one is written as 2
 
@@ -57,6 +58,13 @@ class Manifest:
     resize: Resize | None = None  # None in format 1
     multi_label: bool = False  # each class has a probability of its own, by a sigmoid
     own_fit: Fit | None = None  # where it is not the usual one for `resize`
+    tokenrt_version: str = ""  # of the release that made it; empty before 0.5.0
+    id: str = ""  # a hash of all that decides its answers
+
+    def __post_init__(self) -> None:
+        """The id is always worked out, so that older bundles have one, and an edit changes it."""
+        deciding = (self.files, self.labels, self.multi_label, msgspec.to_builtins(self.fit))
+        object.__setattr__(self, "id", digest(deciding)[:12])
 
     @property
     def fit(self) -> Fit:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -10,6 +11,7 @@ from tokenrt.cli import commands, host_commands
 from tokenrt.errors import ONE_COMMAND
 from tokenrt.utils.extras import has_host, require_host
 from tokenrt.utils.urls import is_rtsp, refuse_address
+from tokenrt.version import __version__
 
 
 def run_app() -> None:
@@ -25,10 +27,25 @@ def run_app() -> None:
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
     )
+    app.callback()(_before_any_command)
     os.environ[ONE_COMMAND] = str(os.getpid())
     for command in (*on_host, *commands.COMMANDS):
         app.command()(command)
     app()
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tokenrt {__version__}")
+        raise typer.Exit
+
+
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _refuse_addresses(arguments: Sequence[str]) -> None:

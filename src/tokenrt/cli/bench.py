@@ -16,6 +16,7 @@ import numpy as np
 import tokenrt
 from tokenrt.bundle import open_bundle
 from tokenrt.cuda.gpu import find_gpu, gpu_present
+from tokenrt.engine.layer_times import layer_table
 from tokenrt.errors import TokenrtError
 from tokenrt.utils.console import say
 from tokenrt.utils.files import check_not_inputs, claiming, is_stream, write_whole
@@ -33,6 +34,8 @@ def run_benchmarks(folders: Sequence[Path], only: str | None, backend: str, out:
     sections: dict[str, Section] = {}
     if folders:
         sections["bundles"] = partial(_time_bundles, folders, backend)
+    if folders and backend not in ("cpu", "interpreter") and gpu_present():
+        sections["layers"] = lambda: (layer_table(open_bundle(each), backend) for each in folders)
     if find_spec("torch") and (only or not folders):
         from tokenrt.benchmarks import SECTIONS
 

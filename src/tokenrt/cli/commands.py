@@ -1,6 +1,7 @@
 """The commands that also run on a device."""
 
 from dataclasses import replace
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from tokenrt.cli.bundles import bundles_to_report, resolve_bundles
 from tokenrt.cli.options import BackendOption, Verbose, set_verbose, with_build_options
 from tokenrt.cli.video import video
 from tokenrt.errors import TokenrtError, check_max_drop
-from tokenrt.options import BuildOptions
+from tokenrt.options import BuildOptions, parse_resolution
 
 Bundles = Annotated[list[Path] | None, Argument(help="Bundles; or else give --model.")]
 
@@ -95,6 +96,18 @@ def data(
     print(f"Wrote {out}.")
 
 
+def inspect(
+    bundle: Annotated[Path, Argument(help="A bundle.")],
+    json: Annotated[bool, Option("--json", help="Print JSON, with every class.")] = False,
+) -> None:
+    """Show a bundle's model, input, classes, layers, memory, targets and engines."""
+    from tokenrt.bundle import open_bundle
+    from tokenrt.deploy.inspection import as_text, inspect_bundle
+
+    facts = inspect_bundle(open_bundle(bundle))
+    print(dumps(facts, indent=1) if json else as_text(facts))
+
+
 def doctor() -> None:
     """Check the board, the driver, TensorRT, GStreamer and the cameras."""
     from tokenrt.deploy.doctor import examine
@@ -109,20 +122,29 @@ def package(
     bundle: Annotated[Path, Argument(help="A bundle.")],
     triton: Annotated[Path | None, Option(help="A Triton Inference Server repository.")] = None,
     onnx: Annotated[Path | None, Option(help="A file in standard ops, for trtexec.")] = None,
+    c: Annotated[Path | None, Option("--c", help="A folder for a C library, for this GPU.")] = None,
+    resolution: Annotated[str | None, Option(help="Of the C library's frames: 1280x720.")] = None,
     backend: BackendOption = "auto",
     verbose: Verbose = False,
 ) -> None:
     """Write a bundle for other runtimes."""
     from tokenrt.bundle import open_bundle
+    from tokenrt.deploy.c_library import write_c_library
     from tokenrt.deploy.package import write_onnx, write_repository
 
     set_verbose(verbose)
-    if not triton and not onnx:
-        raise TokenrtError("Give --triton DIR or --onnx FILE.")
+    if not (triton or onnx or c):
+        raise TokenrtError("Give --c DIR, --triton DIR or --onnx FILE.")
+    if bool(c) != bool(resolution):
+        raise TokenrtError(
+            "--c and --resolution go together: a C library takes frames of one size."
+        )
+    if c and resolution:
+        write_c_library(open_bundle(bundle), c, parse_resolution(resolution)[::-1])
     if onnx:
         write_onnx(open_bundle(bundle), onnx)
     if triton:
         write_repository(open_bundle(bundle), triton, backend)
 
 
-COMMANDS = (build, video, report, bench, data, doctor, package)
+COMMANDS = (build, video, report, bench, data, inspect, doctor, package)

@@ -4,7 +4,7 @@ import os
 import re
 import signal
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from math import inf
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +14,7 @@ from typer import Argument, Option
 from tokenrt.cli.bundles import resolve_bundles
 from tokenrt.cli.options import BackendOption, with_build_options
 from tokenrt.errors import TokenrtError
-from tokenrt.options import BuildOptions
+from tokenrt.options import BuildOptions, parse_resolution
 
 SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 BYTES = {
@@ -53,9 +53,11 @@ def video(
     """Run cameras, streams or files through a model. The default source is the first camera."""
     import tokenrt
     from tokenrt.bundle import open_bundle
+    from tokenrt.cli.reloading import Reloader
     from tokenrt.utils.console import say
-    from tokenrt.video import Outputs, Style, open_sources, run
+    from tokenrt.video import LiveModel, Outputs, Style, open_sources, run
 
+    reloader = Reloader()
     cap = _amount(keep, BYTES, "KEEP", "500MB or 20GB")
     outputs = Outputs(
         *(out, results, masks, serve),
@@ -65,21 +67,24 @@ def video(
         Style(show, opacity, colours),
     )
     patience = inf if retry == "forever" else _amount(retry, SECONDS, "RETRY", "60s or forever")
+    scaled = None if resolution is None else parse_resolution(resolution)
     with ExitStack() as stack:
-        sources = open_sources(source or [None], _parse_resolution(resolution), patience)
+        sources = open_sources(source or [None], scaled, patience)
         for each in sources:
             stack.enter_context(each)
         read = [*options.files, *filter(None, [colours])]
         outputs.check(sources, frames, read)
         (folder,) = resolve_bundles([bundle] if bundle else None, options)
         outputs.check(sources, frames, open_bundle(folder).paths)
-        model = stack.enter_context(tokenrt.load(folder, backend))
-        say(f"Running {model!r}.")
+        model = tokenrt.load(folder, backend)
+        live = stack.enter_context(closing(LiveModel(model)))
+        stack.enter_context(reloader.serving(live, folder, backend))
+        say(f"Running {model!r}. Its bundle is {model.manifest.id}.")
         if model.manifest.batch < len(sources):
             say(f"A bundle made with BATCH={len(sources)} would take all sources at once.")
         if outputs.uses_standard_output:
             stack.callback(_exit_even_if_unread)
-        summaries = run(model, sources, outputs, limit=frames, min_confidence=min_confidence)
+        summaries = run(live, sources, outputs, limit=frames, min_confidence=min_confidence)
     for summary in summaries:
         title = f"{summary.source}: " if len(sources) > 1 else ""
         (say if outputs.uses_standard_output else print)(title + summary.describe())
@@ -91,14 +96,6 @@ def _exit_even_if_unread() -> None:
     """The files are finished. If standard error is the stalled stream, the summary would hang."""
     if os.path.sameopenfile(1, 2) and not os.isatty(2):
         signal.alarm(LAST_WORDS_SECONDS)
-
-
-def _parse_resolution(text: Text) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    if not (found := re.fullmatch(r"(\d{1,9})[xX\u00d7](\d{1,9})", text.strip())):
-        raise TokenrtError(f"RESOLUTION is {text!r}; write width x height, as 1280x720.")
-    return int(found[1]), int(found[2])
 
 
 def _amount(text: Text, units: Mapping[str, int], name: str, examples: str) -> float | None:

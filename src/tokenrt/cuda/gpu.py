@@ -13,6 +13,7 @@ from tokenrt.utils.files import digest
 
 JETSON_RELEASE = Path("/etc/nv_tegra_release")
 BOARD = Path("/proc/device-tree")
+MOUNTED_MODEL = Path("/etc/jetson-model")  # a container cannot see the device tree
 CAMERAS = Path("/sys/class/video4linux")
 MACHINE_ID = Path("/etc/machine-id")
 NO_GPU_STATUSES = (34, 100)  # cuInit's, from a toolkit's stub library and with no device
@@ -85,10 +86,14 @@ def find_gpu() -> Gpu:
         10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         f"{version // 1000}.{version % 1000 // 10}",
         attribute("MULTIPROCESSOR_COUNT"),
-        read_fact(BOARD / "model"),
+        board_model(),
         digest(uuid, read_fact(BOARD / "serial-number"), read_fact(MACHINE_ID)),
         bool(attribute("INTEGRATED")),
     )
+
+
+def board_model() -> str:
+    return read_fact(BOARD / "model") or read_fact(MOUNTED_MODEL)
 
 
 def camera_names() -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Loads cubins into the CUDA context, and launches them on a given stream."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
 from tokenrt.bundle import Bundle
@@ -50,13 +50,19 @@ class Launcher:
         batch: int,
         stream: int,
     ) -> None:
+        for launch in self.launches_of(plan, choices, addresses, batch):
+            launch.enqueue(stream)
+
+    def launches_of(
+        self, plan: LaunchPlan, choices: Sequence[TacticChoice], addresses: Addresses, batch: int
+    ) -> Iterator[KernelLaunch]:
         for at, (launch, choice) in enumerate(plan.launches(choices, addresses.asked)):
             values = [addresses.resolve(each, batch, choice.early) for each in launch.arguments]
             # The first launch follows work that is not ours, so it never overlaps. Only kernels
             # with an `early` argument wait for their inputs themselves; format 1 has none.
             waits = any(each.space == "early" for each in launch.arguments)
             overlaps = self.overlaps and choice.overlaps and waits and at > 0
-            self.launch_of(launch.kernel, launch.programs(batch), values, overlaps).enqueue(stream)
+            yield self.launch_of(launch.kernel, launch.programs(batch), values, overlaps)
 
     def _load(self, cubin: Cubin, image: bytes) -> int:
         cuda = driver()

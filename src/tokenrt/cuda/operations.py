@@ -60,6 +60,11 @@ class KernelLaunch:
     arguments: tuple[int, ...]
     overlaps: bool = False  # may start before the previous launch has ended
 
+    @property
+    def values(self) -> tuple[int, ...]:
+        """One for each of the compiled kernel's parameters."""
+        return self.arguments + (0,) * SCRATCH_PARAMETERS
+
     def enqueue(self, stream: int) -> None:
         cuda, parameters = driver(), self._parameters()
         config = self._with_dimensions(cuda.CUlaunchConfig())
@@ -88,7 +93,7 @@ class KernelLaunch:
 
         For a 32-bit parameter the driver reads the value's first four bytes, the low ones.
         """
-        values = self.arguments + (0,) * SCRATCH_PARAMETERS
+        values = self.values
         block = np.empty(2 * len(values), np.uint64)
         first = block.ctypes.data + 8 * len(values)
         block[:] = (*range(first, first + 8 * len(values), 8), *values)

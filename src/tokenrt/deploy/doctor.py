@@ -6,14 +6,27 @@ import shutil
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from tokenrt.cuda.gpu import BOARD, JETSON_RELEASE, camera_names, find_gpu, gpu_present, read_fact
+from tokenrt.cuda.gpu import (
+    JETSON_RELEASE,
+    MOUNTED_MODEL,
+    board_model,
+    camera_names,
+    find_gpu,
+    gpu_present,
+)
 from tokenrt.errors import TokenrtError
 from tokenrt.utils.extras import require
 from tokenrt.utils.subprocesses import in_child
 
 CHILD_SECONDS = 120
 JETPACKS = {(36, 4): "6.1 or 6.2", (36, 5): "6.2", (38, 2): "7.0", (38, 4): "7.1", (39, 2): "7.2"}
+# A flashed board may lack any of these. pycuda is compiled against the last two.
+PACKAGES = ("python3-venv", "python3-libnvinfer", "python3-dev", "g++")
+DLA_PACKAGE = "nvidia-l4t-dla-compiler"  # on JetPack 6, TensorRT does not import without it
+TEGRA_DEVICES = (Path("/dev/nvmap"), Path("/dev/nvgpu"))
+CONTAINER_MARKS = (Path("/.dockerenv"), Path("/run/.containerenv"))
 
 
 @dataclass(frozen=True)
@@ -31,15 +44,18 @@ class Finding:
 
 
 def examine() -> list[Finding]:
-    board = read_fact(BOARD / "model") or platform.machine()
+    board = board_model() or platform.machine()
     findings = [Finding("Board", f"{board}, Python {platform.python_version()}")]
     is_jetson = JETSON_RELEASE.exists()
     if is_jetson:
-        findings += [_jetpack(), _power_mode()]
+        findings += [_jetpack(), _power_mode(), *_packages()]
+    if is_jetson or any(each.exists() for each in TEGRA_DEVICES):
+        findings += _identity(is_jetson)
     if gpu_present():
         extra = f"Run `pip install '.[{'jetson' if is_jetson else 'gpu'}]'` in the checkout."
         system = (
-            "Run `sudo apt install nvidia-jetpack`, and make the venv with --system-site-packages."
+            f"Run `sudo apt install nvidia-jetpack` (on JetPack 6, also {DLA_PACKAGE}), and make "
+            "the venv with --system-site-packages."
         )
         findings += [
             _attempt(
@@ -110,6 +126,29 @@ def _jetpack() -> Finding:
     if found and release < min(JETPACKS):
         return Finding("JetPack", text, "It has TensorRT 8. Flash JetPack 6.1 or later.", True)
     return Finding("JetPack", text)
+
+
+def _packages() -> list[Finding]:
+    """A container is given the board's libraries as files, so its own package list says nothing."""
+    if any(each.exists() for each in CONTAINER_MARKS):
+        return []
+    wanted = [*PACKAGES, DLA_PACKAGE] if "R36" in JETSON_RELEASE.read_text() else PACKAGES
+    listed = _output("dpkg-query", "--show", "--showformat=${Package} ${db:Status-Status}\n")
+    if missing := [each for each in wanted if f"{each} installed" not in listed.splitlines()]:
+        fix = f"Run `sudo apt install {' '.join(missing)}`."
+        return [Finding("Packages", f"missing {', '.join(missing)}", fix)]
+    return [Finding("Packages", "all installed")]
+
+
+def _identity(has_release: bool) -> list[Finding]:
+    """All Orins' GPUs have one name, so only the board's model tells whose engine is whose."""
+    if has_release and board_model():
+        return []
+    fix = (
+        f"In a container, add `-v {JETSON_RELEASE}:{JETSON_RELEASE}:ro` and "
+        f"`-v /proc/device-tree/model:{MOUNTED_MODEL}:ro`."
+    )
+    return [Finding("Identity", "this is a Jetson, but its model or release is hidden", fix)]
 
 
 def _power_mode() -> Finding:

@@ -15,20 +15,19 @@ class TritonPythonModel:
             os.environ["CUDA_VISIBLE_DEVICES"] = (
                 visible.split(",")[int(index)] if visible else index
             )
-        self.model: Any = None
         try:
             import tokenrt
-        except ImportError:  # to raise would stop the server, and the plain model with it
-            server.Logger.log_warn(self._missing)
-            return
+        except ImportError as error:
+            raise server.TritonModelException(
+                f"This model needs tokenrt[gpu] in the server's Python: {error}. "
+                "To serve only the plain model, remove this one's folder."
+            ) from error
         backend = "auto" if settings["model_instance_kind"] == "GPU" else "cpu"
         self.model = tokenrt.load(Path(__file__).with_name("bundle"), backend)
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        if self.model is None:
-            error = server.TritonError(self._missing)
-            return [server.InferenceResponse(error=error) for _ in requests]
-        images = [server.get_input_tensor_by_name(each, "images").as_numpy() for each in requests]
+        # Tensors cross by DLPack: under NumPy 2 the server's own conversions give wrong values.
+        images = [np.from_dlpack(server.get_input_tensor_by_name(x, "images")) for x in requests]
         names = sorted({name for each in requests for name in each.requested_output_names()})
         outputs = self.model.backend.run(np.concatenate(images), names)
         if "mask" in outputs:
@@ -37,7 +36,7 @@ class TritonPythonModel:
         return [
             server.InferenceResponse(
                 [
-                    server.Tensor(name, outputs[name][end - len(own) : end])
+                    server.Tensor.from_dlpack(name, outputs[name][end - len(own) : end])
                     for name in request.requested_output_names()
                 ]
             )
@@ -45,7 +44,4 @@ class TritonPythonModel:
         ]
 
     def finalize(self) -> None:
-        if self.model is not None:
-            self.model.close()
-
-    _missing = "This model needs tokenrt[gpu] in the server's Python."
+        self.model.close()

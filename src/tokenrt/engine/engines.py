@@ -2,6 +2,8 @@
 
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +50,16 @@ def ensure_engine(
     return engine
 
 
+def recorded_engines(bundle: Bundle) -> Iterator[EngineRecord]:
+    """Those that were built from the bundle as it is now, for any GPU."""
+    for folder in dict.fromkeys([bundle.folder, _home(bundle)]):
+        for path in sorted(folder.glob("*.plan.json")):
+            with suppress(msgspec.MsgspecError):  # a damaged one counts as not built
+                record = msgspec.json.decode(path.read_bytes(), type=EngineRecord)
+                if record.graph == _graph_digest(bundle):
+                    yield record
+
+
 @dataclass(frozen=True)
 class _Slot:
     """The place of one backend's engine for one GPU, and what a record there must match."""
@@ -64,10 +76,7 @@ class _Slot:
     @classmethod
     def of(cls, bundle: Bundle, backend: str, gpu: Gpu | None, plugins: str | None) -> "_Slot":
         library = _library_name(bundle, backend, gpu)
-        files = [bundle.manifest.files.get(each) for each in (GRAPH, PLANS, CONSTANTS)]
-        plugin_plans = [each.plan for each in bundle.compiled.plugins]
-        graph = digest(files, plugin_plans, bundle.manifest.batch)
-        home = bundle.folder if is_writable(bundle.folder) else cache_folder() / "plans" / graph
+        graph, home = _graph_digest(bundle), _home(bundle)
         name = PORTABLE
         if gpu:
             name = re.sub(r"\W+", "-", f"{backend} {gpu.identity}").lower() + ".plan"
@@ -116,6 +125,17 @@ class _Slot:
         finally:
             shutil.rmtree(scratch)
         return trials, chosen
+
+
+def _graph_digest(bundle: Bundle) -> str:
+    files = [bundle.manifest.files.get(each) for each in (GRAPH, PLANS, CONSTANTS)]
+    return digest(files, [each.plan for each in bundle.compiled.plugins], bundle.manifest.batch)
+
+
+def _home(bundle: Bundle) -> Path:
+    if is_writable(bundle.folder):
+        return bundle.folder
+    return cache_folder() / "plans" / _graph_digest(bundle)
 
 
 def _record_path(engine_file: Path) -> Path:

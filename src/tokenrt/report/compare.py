@@ -161,6 +161,7 @@ def _row(
         megabytes=(bundle.folder / GRAPH).stat().st_size / 1e6,
         milliseconds=milliseconds,
         int8_share=100 * bundle.manifest.int8_share,
+        bundle_id=bundle.manifest.id,
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenrt.bundle.manifest import LayerSummary
+from tokenrt.version import __version__
 
 Verdict = Literal["pass", "too few images", "fail", "wrong reference"]  # from best to worst
 
@@ -26,6 +27,7 @@ class Row:
     megabytes: float
     milliseconds: float
     int8_share: float
+    bundle_id: str
 
 
 @dataclass(frozen=True)
@@ -55,3 +57,4 @@ class Report:
     classes: list[ClassRow]  # those in the data, worst first
     layers: list[LayerSummary]  # of the last row
     notes: list[str]
+    tokenrt_version: str = __version__

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import log
 
 STEP = 1.01  # the ratio between histogram bins, so percentiles are right to 1%
@@ -11,9 +11,15 @@ STEP = 1.01  # the ratio between histogram bins, so percentiles are right to 1%
 class Latencies:
     def __init__(self) -> None:
         self._bins: Counter[int] = Counter()
+        self.total_seconds = 0.0
 
     def add(self, seconds: float) -> None:
         self._bins[round(log(max(seconds, 1e-9), STEP))] += 1
+        self.total_seconds += seconds
+
+    def counts_up_to(self, bounds: Iterable[float]) -> list[int]:
+        bins = list(self._bins.items())  # a copy, since another thread may be adding
+        return [sum(count for level, count in bins if STEP**level <= each) for each in bounds]
 
     def percentile_ms(self, percent: float) -> float:
         left = self._bins.total() * percent / 100

@@ -1,6 +1,6 @@
 """Gathers the frames of all sources into batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from threading import Event
 from time import perf_counter
 
@@ -9,7 +9,9 @@ from tokenrt.video.lane import Lane
 DEADLINE = 0.005  # seconds that a frame waits for those of other cameras
 
 
-def batches(lanes: Sequence[Lane], most: int, changed: Event) -> Iterator[list[Lane]]:
+def batches(
+    lanes: Sequence[Lane], largest: Callable[[], int], changed: Event
+) -> Iterator[list[Lane]]:
     """A lane is listed once for each frame that it has waiting. The longest unserved go first."""
     deadline = None
     while True:
@@ -19,6 +21,7 @@ def batches(lanes: Sequence[Lane], most: int, changed: Event) -> Iterator[list[L
                 lane.inferred.close()
         if not (running := [lane for lane in lanes if not lane.inferred.is_closed]):
             return
+        most = largest()  # it may change with the bundle
         running.sort(key=lambda lane: lane.last_turn)
         ready = {lane: min(lane.captured.waiting, lane.inferred.room) for lane in running}
         batch = [lane for turn in range(most) for lane in running if ready[lane] > turn][:most]

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenrt.paint import Paint
 from tokenrt.utils.console import say_without_stalling
 from tokenrt.utils.files import is_claim, is_stream, replacing
 from tokenrt.video.frames import Sink, Source
@@ -27,6 +26,7 @@ from tokenrt.video.sinks import (
     JsonLines,
     MaskStream,
 )
+from tokenrt.video.style import Paints
 
 SEGMENT_SECONDS = 600  # with KEEP alone
 
@@ -47,7 +47,7 @@ class Destinations:
 
     outputs: Outputs
     source: Source
-    paint: Paint
+    paints: Paints
     keeper: Keeper
 
     def all(self) -> list[Destination]:
@@ -95,7 +95,7 @@ class Destinations:
         output = self.outputs.named_paths[name]
         if name in self.outputs.folders:
             return ImageFolder(
-                path, self.paint if name == "masks" else None, bool(self.outputs.keep)
+                path, self.paints if name == "masks" else None, bool(self.outputs.keep)
             )
         if name != "out":
             file = files.enter_context(closing(Appender(path, is_shared=is_stream(path))))

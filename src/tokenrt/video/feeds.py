@@ -12,9 +12,10 @@ from tokenrt.data.videos import Damage, Picture, Video, usable_rate
 from tokenrt.errors import TokenrtError
 from tokenrt.utils.urls import is_rtsp
 from tokenrt.video import gstreamer
+from tokenrt.video.frames import LONGEST_GAP
 from tokenrt.video.gstreamer import Resolution
 
-TIMEOUT_MS = 5000
+TIMEOUT_MS = int(1000 * LONGEST_GAP)
 SEGMENTED_TIMEOUT = 30.0  # seconds
 # Before 4.7, OpenCV's GStreamer takes no time-outs.
 MODERN_OPENCV = tuple(map(int, cv2.__version__.split(".")[:2])) >= (4, 7)
@@ -28,6 +29,7 @@ class Feed:
     count: int | None
     damage: Damage = field(default_factory=Damage)
     has_time_stamps: bool = False  # a live stream's own, by which its bursts can be spread out
+    longest_gap: float = LONGEST_GAP
 
 
 def open_camera(text: str, resolution: Resolution | None) -> Feed | None:
@@ -57,13 +59,14 @@ def open_network(address: str, resolution: Resolution | None) -> Feed | None:
         pipeline = gstreamer.decoder_pipeline(address, resolution, True)
         if feed := open_pipeline(pipeline):
             return feed
-    timeout = TIMEOUT_MS / 1000
-    video = Video(address, (2 * timeout, timeout))
+    gap = LONGEST_GAP
+    video = Video(address, (2 * LONGEST_GAP, gap))
     if video.comes_in_segments:  # whose silences are as long as a segment, and mean nothing
         video.close()
-        video = Video(address, (2 * timeout, SEGMENTED_TIMEOUT))
+        gap = SEGMENTED_TIMEOUT
+        video = Video(address, (2 * LONGEST_GAP, gap))
     feed = Feed(video.pictures(), video.close, video.rate, video.count, video.damage)
-    return _started(replace(feed, has_time_stamps=video.has_time_stamps))
+    return _started(replace(feed, has_time_stamps=video.has_time_stamps, longest_gap=gap))
 
 
 def open_file(path: Path, resolution: Resolution | None) -> Feed:

@@ -13,6 +13,8 @@ from tokenrt.data.videos import Damage
 from tokenrt.preprocess import as_bgr
 from tokenrt.result import Result
 
+LONGEST_GAP = 5.0
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -40,6 +42,7 @@ class Source:
     release: Callable[[], None] = lambda: None  # of a camera that was opened and never read
     # The fields above that are known only once `frames` has connected, such as `live` for HTTP.
     learned: dict[str, Any] = field(default_factory=dict)
+    longest_gap: float = LONGEST_GAP  # seconds with no frame, after which it has stalled
     _closed: Event = field(default_factory=Event)
 
     def __iter__(self) -> Iterator[Frame]:

@@ -9,12 +9,7 @@ from math import inf
 from threading import Event, Thread
 from time import perf_counter
 
-import numpy as np
-
-from tokenrt.backends.frames import Staged
 from tokenrt.errors import TokenrtError
-from tokenrt.model import Model
-from tokenrt.paint import Paint
 from tokenrt.preprocess import as_bgr
 from tokenrt.result import Result
 from tokenrt.utils.files import is_stream
@@ -23,26 +18,26 @@ from tokenrt.video.destinations import Destinations
 from tokenrt.video.frames import Drawn, Frame, Source
 from tokenrt.video.handoff import Handoff
 from tokenrt.video.keeper import Keeper
+from tokenrt.video.live_model import Input, LiveModel, Prepared
 from tokenrt.video.outlet import STREAM_PATIENCE, Outlet
 from tokenrt.video.outputs import Outputs
+from tokenrt.video.style import Paints
 from tokenrt.video.summary import Summary
 
 SILENT_SECONDS = 2.0
-
-Input = np.ndarray | Staged
 
 
 class Lane:
     def __init__(self, source: Source, outputs: Outputs, to_infer: Event, to_draw: Event) -> None:
         self.source, self.outputs, self.summary = source, outputs, Summary(source=source.name)
-        self.captured: Handoff[tuple[Frame, Input]] = Handoff([to_infer])
+        self.captured: Handoff[tuple[Frame, Prepared]] = Handoff([to_infer])
         self.inferred: Handoff[tuple[Frame, Input, Result]] = Handoff([to_infer, to_draw])
         self.drawn: Handoff[Drawn] = Handoff([to_draw])
         self.outlets: list[Outlet] = []
         self._last_captured = self._last_written = -1  # frames' indices
         self.stop, self.start = Event(), perf_counter()
         self.finished = False  # the source ran out, or one picture was all that was wanted
-        self.last_arrival = self.last_turn = -inf
+        self.last_arrival = self.last_turn = self._last_shown = -inf
         self.latest: Drawn | None = None
         self.shown, self._shown_at = 0, deque[float](maxlen=30)
 
@@ -57,14 +52,30 @@ class Lane:
         return "silent" if perf_counter() - self.last_arrival > SILENT_SECONDS else "live"
 
     @property
+    def problems(self) -> list[str]:
+        """What a health check should know. A file that has been read to its end has none."""
+        name, state = self.source.name, self.state
+        if state == "ended":
+            return []
+        if state == "failed":
+            return [f"{name} has failed: {self.summary.failure}"]
+        if state == "waiting":
+            return [f"{name} has given no frame yet."]
+        found = [each.problem for each in self.outlets if each.problem]
+        if (quiet := perf_counter() - self._last_shown) > self.source.longest_gap:
+            found.append(f"No frame of {name} has been processed for {quiet:.0f} s.")
+        return found
+
+    @property
     def rate(self) -> float:
         times = tuple(self._shown_at)
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
 
     def hand_on(self, drawn: Drawn) -> None:
-        if self._shown_at and perf_counter() - self._shown_at[-1] > SILENT_SECONDS:
+        if perf_counter() - self._last_shown > SILENT_SECONDS:
             self._shown_at.clear()
-        self._shown_at.append(perf_counter())
+        self._last_shown = perf_counter()
+        self._shown_at.append(self._last_shown)
         self.latest, self.shown = drawn, self.shown + 1
         self.drawn.put(drawn)
 
@@ -80,7 +91,7 @@ class Lane:
         yield
         self.summary.stages[stage].add(perf_counter() - start)
 
-    def capture(self, model: Model, wants_bgr: bool) -> None:
+    def capture(self, model: LiveModel, wants_bgr: bool) -> None:
         asked, pacer = perf_counter(), Pacer(self._is_idle, self.stop)
         for frame in self.source.frames(self.stop):
             if self.last_arrival == -inf:
@@ -91,7 +102,7 @@ class Lane:
             self.summary.stages["capture"].add(self.last_arrival - asked)
             with self.timed("preprocess"):
                 image = as_bgr(frame.image) if wants_bgr else frame.image
-                item = replace(frame, image=image, source=self.source.name), model.stage(image)
+                item = replace(frame, image=image, source=self.source.name), model.prepare(image)
             if self.source.live:
                 pacer.hold(frame)
             self._last_captured = frame.index
@@ -106,13 +117,13 @@ class Lane:
         is_through = self._last_written == self._last_captured
         return is_through and not any(each.is_filling_up for each in self.outlets)
 
-    def write(self, paint: Paint, keeper: Keeper, is_watched: bool) -> None:
+    def write(self, paints: Paints, keeper: Keeper, is_watched: bool) -> None:
         """`is_watched` if something besides the outputs uses the frames, such as the page."""
         try:
             # Nothing is opened before the first frame, so that no file is ever empty.
             if first := self.drawn.get():
                 frames = self._counted(chain([first], self.drawn))
-                destinations = Destinations(self.outputs, self.source, paint, keeper)
+                destinations = Destinations(self.outputs, self.source, paints, keeper)
                 if self.source.live:
                     self._write_live(frames, destinations, is_watched)
                 else:

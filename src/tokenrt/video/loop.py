@@ -13,15 +13,16 @@ import numpy as np
 
 from tokenrt.errors import TokenrtError
 from tokenrt.model import Model
+from tokenrt.paint import Paint
 from tokenrt.result import Result
 from tokenrt.utils.console import progress, say, say_without_stalling
 from tokenrt.video.batching import batches
 from tokenrt.video.destinations import keeper_of
 from tokenrt.video.frames import Frame, Source
-from tokenrt.video.lane import Input, Lane
+from tokenrt.video.lane import Lane
+from tokenrt.video.live_model import Input, LiveModel
 from tokenrt.video.outputs import Outputs
 from tokenrt.video.overlay import draw_result, with_status
-from tokenrt.video.page import LivePage
 from tokenrt.video.sources import Named, open_sources
 from tokenrt.video.summary import Summary
 from tokenrt.video.window import Window
@@ -33,7 +34,7 @@ STUCK_SECONDS = 12  # that a capture is waited for, since it may be stuck in a d
 
 @overload
 def run(
-    model: Model,
+    model: Model | LiveModel,
     source: Source | str | int | Path,
     outputs: Outputs | None = None,
     on_result: OnResult | None = None,
@@ -45,7 +46,7 @@ def run(
 ) -> Summary: ...
 @overload
 def run(
-    model: Model,
+    model: Model | LiveModel,
     source: list[Named] | list[Source],
     outputs: Outputs | None = None,
     on_result: OnResult | None = None,
@@ -56,7 +57,7 @@ def run(
     min_confidence: float = 0,
 ) -> list[Summary]: ...
 def run(
-    model: Model,
+    model: Model | LiveModel,
     source: Named | list[Named] | list[Source],
     outputs: Outputs | None = None,
     on_result: OnResult | None = None,
@@ -71,15 +72,16 @@ def run(
     `draw(picture, frame, result)` may draw on the picture before it is shown and recorded.
     """
     outputs, named = outputs or Outputs(), source if isinstance(source, list) else [source]
-    model.check_min_confidence(min_confidence)
-    if outputs.masks and not model.is_segmenter:
-        raise TokenrtError(f"{model.manifest.model} is a classifier, and gives no masks.")
+    live = model if isinstance(model, LiveModel) else LiveModel(model)
+    live.model.check_min_confidence(min_confidence)
+    if outputs.masks and not live.model.is_segmenter:
+        raise TokenrtError(f"{live.model.manifest.model} is a classifier, and gives no masks.")
     with ExitStack() as stack:
         sources = open_sources(named)
         for given, opened in zip(named, sources, strict=True):
             if not isinstance(given, Source):  # the caller's own stays open
                 stack.enter_context(opened)
-        loop = _Loop(model, sources, outputs, on_result, draw, limit)
+        loop = _Loop(live, sources, outputs, on_result, draw, limit)
         stack.enter_context(outputs.claimed(sources, limit))
         loop.run(confidence, min_confidence)
     for lane in loop.lanes:
@@ -96,14 +98,14 @@ def run(
 class _Loop:
     def __init__(
         self,
-        model: Model,
+        live: LiveModel,
         sources: Sequence[Source],
         outputs: Outputs,
         on_result: OnResult | None,
         draw: Draw | None,
         limit: int | None,
     ) -> None:
-        self.model, self.outputs, self.paint = model, outputs, outputs.style.paint(model)
+        self.live, self.outputs = live, outputs
         self.on_result, self.draw, self.limit = on_result, draw, limit
         self.needs_pictures = bool(outputs.needs_pictures or draw)
         self.to_infer, self.to_draw = Event(), Event()
@@ -113,8 +115,16 @@ class _Loop:
         ]
         self.windows: dict[Lane, Window] = {}
         self.fatal: list[BaseException] = []
-        origin = model.manifest.weights.origin
-        self.mark = f"{origin} weights" if origin in ("demo", "random") else ""
+        # Both are by bundle, since frames that are on their way outlast a change of model.
+        self.paints, self.marks = dict[str, Paint](), dict[str, str]()
+        live.admit = self._admit
+        self._admit(live.model)
+
+    def _admit(self, model: Model) -> None:
+        """Raises if the style does not suit the model's classes."""
+        bundle, origin = model.manifest.id, model.manifest.weights.origin
+        self.paints[bundle] = self.outputs.style.paint(model)
+        self.marks[bundle] = f"{origin} weights" if origin in ("demo", "random") else ""
 
     def run(self, confidence: bool, min_confidence: float) -> None:
         lanes, outputs = self.lanes, self.outputs
@@ -124,9 +134,9 @@ class _Loop:
             wants_bgr, writers, captures = bool(self.on_result or self.draw), [], []
             is_watched = wants_bgr or outputs.window or outputs.serve is not None
             for lane in lanes:
-                write = partial(lane.write, self.paint, keeper, is_watched)
+                write = partial(lane.write, self.paints, keeper, is_watched)
                 writers.append(self._start(write, lane))
-                captures.append(self._start(partial(lane.capture, self.model, wants_bgr), lane))
+                captures.append(self._start(partial(lane.capture, self.live, wants_bgr), lane))
             inference = self._start(partial(self._infer, confidence, min_confidence), None)
             is_interrupted = False
             try:
@@ -153,7 +163,9 @@ class _Loop:
             window = Window(lane.source.name if len(self.lanes) > 1 else "")
             self.windows[lane] = displays.enter_context(closing(window))
         if self.outputs.serve is not None:
-            page = LivePage(str(self.outputs.serve), repr(self.model), self.lanes, self.paint)
+            from tokenrt.video.page import LivePage  # only it needs prometheus_client
+
+            page = LivePage(str(self.outputs.serve), self.live, self.lanes, self.paints)
             say(f"The live page is at {displays.enter_context(closing(page)).url}")
 
     def _start(self, work: Callable[[], None], own: Lane | None) -> Thread:
@@ -177,17 +189,18 @@ class _Loop:
         return thread
 
     def _infer(self, confidence: bool, min_confidence: float) -> None:
-        paint = self.paint if self.needs_pictures else None
-        for batch in batches(self.lanes, self.model.manifest.batch, self.to_infer):
-            frames, inputs = zip(
-                *filter(None, (lane.captured.get() for lane in batch)), strict=True
-            )
-            start, sizes = time.perf_counter(), [frame.image.shape[:2] for frame in frames]
-            results = self.model.answer(inputs, sizes, confidence, min_confidence, paint)
+        for batch in batches(self.lanes, lambda: self.live.model.manifest.batch, self.to_infer):
+            taken = filter(None, (lane.captured.get() for lane in batch))
+            frames, prepared = zip(*taken, strict=True)
+            start = time.perf_counter()
+            answers = self.live.answer(prepared, confidence, min_confidence, self._paint_of)
             seconds = time.perf_counter() - start
-            for lane, frame, given, result in zip(batch, frames, inputs, results, strict=True):
+            for lane, frame, answer in zip(batch, frames, answers, strict=True):
                 lane.summary.stages["inference"].add(seconds)
-                lane.inferred.put((frame, given, result))
+                lane.inferred.put((frame, *answer))
+
+    def _paint_of(self, model: Model) -> Paint | None:
+        return self.paints[model.manifest.id] if self.needs_pictures else None
 
     def _present(self) -> None:
         """On the calling thread, where windows must live and Ctrl-C arrives."""
@@ -222,7 +235,8 @@ class _Loop:
 
     def _picture(self, lane: Lane, frame: Frame, given: Input, result: Result) -> np.ndarray:
         has_legend = bool(self.outputs.out or self.outputs.window)  # the page has its own, as text
-        picture = draw_result(frame.image, given, result, self.paint, has_legend, self.mark)
+        paint, mark = self.paints[result.bundle], self.marks[result.bundle]
+        picture = draw_result(frame.image, given, result, paint, has_legend, mark)
         if self.draw:
             self.draw(picture, frame, result)
         if window := self.windows.get(lane):

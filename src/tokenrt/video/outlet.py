@@ -52,6 +52,13 @@ class Outlet:
         return self._busy_for() > STALL_SECONDS
 
     @property
+    def problem(self) -> str:
+        """Why it is not writing; empty if it is."""
+        if self.is_stalled:
+            return f"{self.destination.name} has stalled."
+        return str(self.failure or "")
+
+    @property
     def is_filling_up(self) -> bool:
         """Whether it would gain from a pause before the next frame."""
         return 2 * self._waiting.waiting >= self._depth and not (self.is_stalled or self.failure)

@@ -1,4 +1,4 @@
-"""A live page. Viewers' own threads encode the newest picture, so none slows the loop."""
+"""The live page, /health and /metrics. Each request has its own thread, so none slows the loop."""
 
 import ipaddress
 import json
@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from math import inf
 from pathlib import Path
@@ -16,18 +17,22 @@ from urllib.parse import parse_qs, urlsplit
 import cv2
 
 from tokenrt.errors import TokenrtError
-from tokenrt.paint import Paint
 from tokenrt.utils.urls import parse_address
 from tokenrt.video.lane import Lane
+from tokenrt.video.live_model import LiveModel
+from tokenrt.video.metrics import metrics_of
 from tokenrt.video.overlay import legend
+from tokenrt.video.style import Paints
 
 FAREWELL_SECONDS = 0.6  # in which viewers learn that it has ended, and was not killed
 
 
 class LivePage:
-    def __init__(self, address: str, caption: str, lanes: Sequence[Lane], paint: Paint) -> None:
+    def __init__(
+        self, address: str, model: LiveModel, lanes: Sequence[Lane], paints: Paints
+    ) -> None:
         self.page, self.lanes = Path(__file__).with_suffix(".html").read_bytes(), lanes
-        self._facts, self._paint = {"run": uuid.uuid4().hex, "model": caption}, paint
+        self.model, self._paints, self._run = model, paints, uuid.uuid4().hex
         self._last_asked = -inf
         try:
             self._server = _Server(parse_address(address), _Viewer)
@@ -41,7 +46,18 @@ class LivePage:
 
     def state(self) -> bytes:
         self._last_asked = time.monotonic()
-        return json.dumps(self._facts | {"sources": list(map(self._source, self.lanes))}).encode()
+        facts = {"run": self._run, "model": repr(self.model.model)}
+        return json.dumps({**facts, "sources": list(map(self._source, self.lanes))}).encode()
+
+    def health(self) -> tuple[HTTPStatus, bytes]:
+        problems = [problem for lane in self.lanes for problem in lane.problems]
+        facts = {
+            "healthy": not problems,
+            "problems": problems,
+            "bundle": self.model.model.manifest.id,
+        }
+        status = HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK
+        return status, json.dumps(facts).encode()
 
     def _source(self, lane: Lane) -> dict[str, object]:
         state = "still" if lane.source.count == 1 and lane.latest else lane.state
@@ -51,7 +67,7 @@ class LivePage:
         frame, result, _ = lane.latest
         rows = [
             (text, colour and f"#{bytes(colour[::-1]).hex()}")
-            for text, colour in legend(result, self._paint)
+            for text, colour in legend(result, self._paints[result.bundle])
         ]
         return facts | {"legend": rows, "age": time.perf_counter() - frame.arrived}
 
@@ -76,12 +92,17 @@ class _Viewer(BaseHTTPRequestHandler):
         lanes = {str(at): lane for at, lane in enumerate(live.lanes)}
         lane = lanes.get(parse_qs(query).get("source", ["0"])[0])
         with suppress(OSError):  # the viewer left
-            if not self._names_this_machine():
+            if not (self._names_this_machine() or self._is_from_a_monitor(path)):
                 self.send_error(403, "Open this page by the machine's address or its own name")
             elif path == "/":
                 self._send("text/html; charset=utf-8", live.page)
             elif path == "/state":
                 self._send("application/json", live.state())
+            elif path == "/health":
+                status, content = live.health()
+                self._send("application/json", content, status)
+            elif path == "/metrics":
+                self._send(*metrics_of(live.model, live.lanes))
             elif path == "/picture" and lane and lane.latest:
                 jpeg = cv2.imencode(".jpg", lane.latest[2], [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
                 self._send("image/jpeg", jpeg.tobytes())
@@ -99,8 +120,15 @@ class _Viewer(BaseHTTPRequestHandler):
             return host in ("localhost", own, f"{own}.local") or bool(ipaddress.ip_address(host))
         return False
 
-    def _send(self, content_type: str, content: bytes) -> None:
-        self.send_response(200)
+    def _is_from_a_monitor(self, path: str) -> bool:
+        """A fleet's monitor knows a board by any name. These two paths show no picture."""
+        is_on_the_network = not ipaddress.ip_address(
+            self.server.socket.getsockname()[0]
+        ).is_loopback
+        return is_on_the_network and path in ("/health", "/metrics")
+
+    def _send(self, content_type: str, content: bytes, status: int = HTTPStatus.OK) -> None:
+        self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(content)))
         self.send_header("Cache-Control", "no-store")

@@ -17,7 +17,9 @@ from PIL import Image
 from tokenrt.paint import Paint
 from tokenrt.result import UNLABELLED, Result
 from tokenrt.utils.files import open_to_append, write_whole
+from tokenrt.version import __version__
 from tokenrt.video.frames import Frame
+from tokenrt.video.style import Paints
 
 FRAME_SUFFIXES = {"masks": ".png", "out": ".jpg"}
 LISTING = ".frames"  # in a segment's folder: the names of the files that we wrote
@@ -46,9 +48,11 @@ class Appender:
         self._file.close()
 
 
-def _origin(frame: Frame) -> dict[str, Any]:
+def _origin(frame: Frame, result: Result) -> dict[str, Any]:
     origin = {"source": frame.source, "frame": frame.index, "time": round(frame.time, 4)}
-    return origin | {"file": frame.file} if frame.file else origin
+    if frame.file:
+        origin["file"] = frame.file
+    return origin | {"bundle": result.bundle, "tokenrt": __version__}
 
 
 class MaskStream:
@@ -59,7 +63,7 @@ class MaskStream:
 
     def write(self, frame: Frame, result: Result, picture: np.ndarray) -> None:
         height, width = result.mask.shape
-        header = f"P5\n# {json.dumps(_origin(frame))}\n{width} {height}\n255\n"
+        header = f"P5\n# {json.dumps(_origin(frame, result))}\n{width} {height}\n255\n"
         self._file.write(header.encode() + result.mask.tobytes())
 
 
@@ -72,7 +76,7 @@ class JsonLines:
         return self._file.written
 
     def write(self, frame: Frame, result: Result, picture: np.ndarray) -> None:
-        line = _origin(frame)
+        line = _origin(frame, result)
         if result.is_mask:
             shares = {at: round(each, 5) for at, each in result.shares.items()}
             if UNLABELLED in shares:
@@ -97,13 +101,10 @@ class ImageFile:
 class ImageFolder:
     """Files are named after their source images, or numbered."""
 
-    def __init__(self, folder: Path, masks: Paint | None, keeps_listing: bool) -> None:
-        self._folder, self._masks, self._keeps_listing, self.written = (
-            folder,
-            masks,
-            keeps_listing,
-            0,
-        )
+    def __init__(self, folder: Path, masks: Paints | None, keeps_listing: bool) -> None:
+        """With `masks` it writes masks in those colours, and otherwise pictures."""
+        self._folder, self._masks, self._keeps_listing = folder, masks, keeps_listing
+        self.written = 0
         self._taken: set[Path] = set()
 
     def write(self, frame: Frame, result: Result, picture: np.ndarray) -> None:
@@ -114,7 +115,7 @@ class ImageFolder:
                 path = path.with_stem(path.stem + Path(frame.file).suffix)
             self._taken.add(path)
         if self._masks:
-            content = _palette_png(result.mask, self._masks)
+            content = _palette_png(result.mask, self._masks[result.bundle])
         else:
             content = cv2.imencode(suffix, picture)[1].tobytes()
         if self._keeps_listing:  # so that KEEP can tell it from a file of the user's

@@ -203,7 +203,7 @@ class _Stream:
     def _learn(self, feed: Feed) -> None:
         if self._live is None:
             self._live = not feed.count
-        self.learned.update(live=self._live, rate=feed.rate)
+        self.learned.update(live=self._live, rate=feed.rate, longest_gap=feed.longest_gap)
         if not self._live:
             self.learned.update(count=feed.count, damage=feed.damage)
 

@@ -12,6 +12,8 @@ from tokenrt.model import Model
 from tokenrt.paint import Colour, Paint
 from tokenrt.utils.console import say
 
+Paints = Mapping[str, Paint]  # by the id of each bundle that has run
+
 
 @dataclass(frozen=True)
 class Style:

@@ -116,6 +116,24 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes,
   return in_context([&] { submit_copy(ON_DEVICE, target, ON_DEVICE, source, bytes, stream); });
 }
 
+// It is carried out row by row, so its simulated time is too long.
+CUresult cuMemcpy3DAsync(const CUDA_MEMCPY3D* copy, CUstream stream) {
+  return in_context([&] {
+    bool has_offsets = copy->srcXInBytes || copy->srcY || copy->srcZ || copy->dstXInBytes ||
+                       copy->dstY || copy->dstZ;
+    require(copy->Depth == 1 && !has_offsets, CUDA_ERROR_NOT_SUPPORTED,
+            "only one plane with no offsets is simulated");
+    require(std::min(copy->srcPitch, copy->dstPitch) >= copy->WidthInBytes,
+            CUDA_ERROR_INVALID_VALUE, "a pitch is less than the width");
+    u64 source = copy->srcMemoryType == ON_HOST ? u64(copy->srcHost) : copy->srcDevice;
+    u64 target = copy->dstMemoryType == ON_HOST ? u64(copy->dstHost) : copy->dstDevice;
+    for (u64 row = 0; row < copy->Height; row++) {
+      submit_copy(copy->dstMemoryType, target + row * copy->dstPitch, copy->srcMemoryType,
+                  source + row * copy->srcPitch, copy->WidthInBytes, stream);
+    }
+  });
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr target, u8 value, size_t bytes, CUstream handle) {
   return in_context([&] {
     std::shared_ptr<Stream> stream = find_stream(handle);

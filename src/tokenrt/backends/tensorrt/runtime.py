@@ -1,6 +1,8 @@
 """Runs a TensorRT engine."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from tokenrt.backends.tensorrt.plugin import LoadedPlan, launch_failures
 from tokenrt.bundle.launch_plan import Port
 from tokenrt.cuda.streams import cuda_context
 from tokenrt.errors import TokenrtError
+
+PROFILED_RUNS = 9
 
 
 class _LoadedEngine:
@@ -60,6 +64,21 @@ class TensorRtBackend(ReplayingBackend):
         layout, engine = self._library.trt.LayerInformationFormat.ONELINE, self._loaded.engine
         inspector = engine.create_engine_inspector()
         return [inspector.get_layer_information(at, layout) for at in range(engine.num_layers)]
+
+    def layer_microseconds(self, images: np.ndarray) -> dict[str, float]:
+        """Each layer's median time. The profiler stays attached, so close the backend after."""
+        samples, interface = defaultdict[str, list[float]](list), self._library.trt.IProfiler
+
+        class Profiler(interface):  # type: ignore[misc, valid-type]
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                samples[layer_name].append(1000 * ms)
+
+        self.can_capture = False  # a profiled run waits for the GPU, which a capture forbids
+        self.run(images)
+        self._profiler = self._context(len(images)).profiler = Profiler()
+        for _ in range(PROFILED_RUNS):
+            self.run(images)
+        return {name: median(times) for name, times in samples.items()}
 
     def _context(self, batch: int) -> Any:
         """One context per batch size, since a CUDA graph captures its state. All share scratch."""

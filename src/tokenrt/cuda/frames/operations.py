@@ -1,13 +1,14 @@
 """The copies and launches that resize a frame before the network, and tint it afterwards."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from tokenrt.cuda.frames.pool import PinnedImage, room_for
 from tokenrt.cuda.frames.tables import Pass, paint_table, tint_pass
 from tokenrt.cuda.launcher import Launcher
-from tokenrt.cuda.operations import Download, Operation, Upload
+from tokenrt.cuda.operations import Download, KernelLaunch, Operation, Upload
 from tokenrt.cuda.resources import Resources
 from tokenrt.paint import Paint
 
@@ -23,6 +24,22 @@ class Tint(NamedTuple):
     class_bytes: int
     confidence: int = 0  # an FP16 map; pixels whose confidence is under `least` are not tinted
     least: float = 0
+
+
+def resize_launches(
+    launcher: Launcher,
+    kernel: str,
+    passes: list[Pass],
+    source: int,
+    out: int,
+    place_table: Callable[[bytes], int],
+    place_scratch: Callable[[int], int],
+) -> Iterator[KernelLaunch]:
+    """The last two give the device address of a table, and of a buffer of so many bytes."""
+    for each in passes:
+        target = out if each is passes[-1] else place_scratch(each.output_bytes)
+        yield launcher.launch_of(kernel, each.grid, (source, place_table(each.table), target))
+        source = target
 
 
 class _DeviceMemory(NamedTuple):
@@ -55,12 +72,10 @@ class FrameOperations:
         operations: list[Operation] = []
         if not is_mapped:
             operations.append(Upload(source, frame.host, frame.nbytes))
-        kernel = self._kernels["resize"]
-        for each in passes:
-            target = out if each is passes[-1] else self.memory("between", at, each.output_bytes)
-            arguments = (source, self._table(each.table), target)
-            operations.append(self._launcher.launch_of(kernel, each.grid, arguments))
-            source = target
+        kernel, scratch = self._kernels["resize"], partial(self.memory, "between", at)
+        operations += resize_launches(
+            self._launcher, kernel, passes, source, out, self._table, scratch
+        )
         return operations
 
     def tinting(

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenrt.cuda.frames.filters import Filter, frame_filters
 from tokenrt.paint import Paint
-from tokenrt.preprocess import Fit, resize_mask
+from tokenrt.preprocess import Fit, mask_sources
 from tokenrt.types import Size
 
 HEADER = 8
@@ -88,10 +88,7 @@ def _fixed_point(weights: np.ndarray, bits: int) -> np.ndarray:
 @lru_cache(64)
 def tint_pass(shape: Shape, mask_size: Size, class_bytes: int) -> Pass:
     height, width, channels = shape
-    mask_lines, mask_columns = (
-        resize_mask(np.arange(length, dtype=np.int32)[None], (1, wanted))[0]
-        for length, wanted in zip(mask_size, (height, width), strict=True)
-    )
+    mask_lines, mask_columns = mask_sources(mask_size, (height, width))
     # A run is up to TINTED_LINES lines of the frame that lie on one line of the mask.
     into_mask_line = np.arange(height) - np.searchsorted(mask_lines, mask_lines)
     firsts = np.flatnonzero(into_mask_line % TINTED_LINES == 0)
