@@ -1,6 +1,6 @@
 # JetPack 6.1 or 6.2. Build it on a board, in the folder that holds the wheel.
 # BASE is NVIDIA's l4t-jetpack image, with the board's own release as its tag: r36.4.0.
-# Run it with the board's release and model mounted, as docs/jetson.md shows.
+# Run it with the board's release and model mounted, as docs/service.md shows.
 ARG BASE
 FROM ${BASE}
 RUN apt-get update && apt-get install --yes --no-install-recommends python3-pip python3-dev \

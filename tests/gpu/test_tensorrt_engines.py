@@ -358,4 +358,6 @@ def test_bench_times_each_layer_of_either_backend(board):
     assert all(row["us"] > 0 and row["kernels"] for row in ours)
     kept = [each for each in inspect_bundle(bundle)["engines"] if each["is_kept"]]
     assert [each["library"].split()[0] for each in kept] == ["CUDA", "TensorRT"]
+    (engine,) = bundle.folder.glob("*.plan")
     assert kept[0]["milliseconds"] == 9.0
+    assert kept[1]["megabytes"] == (engine.stat().st_size + 512) / 1e6

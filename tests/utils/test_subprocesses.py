@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -31,3 +33,16 @@ def test_a_child_that_does_not_mark_again_in_time_has_hung_and_what_it_tells_is_
         in_child(partial(exec, code + "time.sleep(60)"))
     assert caught.value.last_mark == "this" and capsys.readouterr().err == "one\n"
     in_child(partial(exec, code + "c.mark(None); time.sleep(0.6)"))
+
+
+def test_a_child_of_a_daemon_thread_ends_with_its_parent():
+    child = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
+    parent = f"""
+import sys, threading, functools, {subprocesses.__name__} as c
+threading.Thread(target=c.in_child, args=[functools.partial(exec, {child!r})], daemon=True).start()
+sys.stdin.read()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", parent], **pipes) as process:
+        assert int(process.stdout.readline())
+        process.communicate(timeout=20)  # the pipe closes only once the child has gone too

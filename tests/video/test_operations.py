@@ -24,7 +24,8 @@ from tests.support.video import free_port, lines, times_in, wait_for
 from tokenrt import Model, TokenrtError
 from tokenrt.benchmarks.video import moving_scene
 from tokenrt.utils.files import file_digest
-from tokenrt.video import Frame, LiveModel, Outputs, Source, Style, outlet, run
+from tokenrt.utils.urls import without_secrets
+from tokenrt.video import Frame, LiveModel, Outputs, Source, Style, Summary, outlet, run
 
 # The command line, with each source a live camera of 10 frames/s.
 SERVICE = """
@@ -75,8 +76,8 @@ def test_two_cameras_are_upgraded_to_a_good_bundle_and_refuse_bad_ones(tiny, spa
         stderr=subprocess.PIPE,
     )
     wait_for(lambda: get(port, "/health") and not problems(port))
-    steps = [second.folder, damaged, wrong, tiny("ceit", "fp16").folder]
-    for count, folder in enumerate(steps, 1):
+    folders = [second.folder, damaged, wrong, tiny("ceit", "fp16").folder]
+    for count, folder in enumerate(folders, 1):
         link.unlink()
         link.symlink_to(folder)
         service.send_signal(signal.SIGHUP)
@@ -99,7 +100,7 @@ def test_two_cameras_are_upgraded_to_a_good_bundle_and_refuse_bad_ones(tiny, spa
         assert len(list((tmp_path / "m" / name).glob("*.png"))) == len(records)
         assert len(times_in(tmp_path / f"o-{name}.mp4")) >= len(records)
         # A busy machine may drop a frame at any time, but a restart would lose tens.
-        assert np.diff([each["frame"] for each in records]).max() <= 5
+        assert 0 < min(steps := np.diff([each["frame"] for each in records])) <= max(steps) <= 10
 
 
 def constant(model, label, size, batch, labels):
@@ -138,6 +139,7 @@ def test_every_frame_in_flight_gets_one_models_size_labels_and_colours(model, tm
     assert {each["bundle"] for each in records} == set(labels)
     for record, path in zip(records, sorted((tmp_path / "m" / "b").glob("*.png")), strict=True):
         assert [each["label"] for each in record["classes"]] == [labels[record["bundle"]]]
+        assert json.loads(Image.open(path).info["Comment"])["bundle"] == record["bundle"]
         is_red = Image.open(path).convert("RGB").getpixel((0, 0)) == colours["car"]
         assert is_red == (labels[record["bundle"]] == "car")
 
@@ -188,3 +190,27 @@ def test_closing_the_terminal_stops_the_run_and_finishes_its_files(bundle, spawn
     os.close(ours)
     assert service.wait(30) == 0
     assert len(times_in(tmp_path / "o.mp4")) >= len(lines(tmp_path / "r.jsonl"))
+
+
+def test_an_output_that_fails_with_no_message_is_a_problem():
+    def broken(files):
+        raise MemoryError
+
+    failed = outlet.Outlet(outlet.Destination("out", broken, True, False), Summary())
+    failed.write(Frame(np.zeros((2, 2, 3), np.uint8), 0, 0), None, None)
+    assert wait_for(lambda: failed.problem) == "out has failed."
+
+
+def test_a_monitor_sees_no_key_in_a_urls_path(model):
+    scene, port = moving_scene((40, 60), 10**9, 20), free_port()
+    silent = replace(scene, frames=lambda stop: iter(lambda: stop.wait() and None, None))
+    cameras = [replace(x, name=f"rtsps://nvr/hunter{at}") for at, x in enumerate([scene, silent])]
+    seen = []
+
+    def look(frame, result):
+        seen.extend(get(port, each)[1] for each in ("/health", "/metrics"))
+        return False
+
+    run(model, cameras, Outputs(serve=port), look)
+    assert "rtsps://nvr/*** has given no frame" in seen[0] and '"rtsps://nvr/*** (2)"' in seen[1]
+    assert "hunter" not in "".join([*seen, without_secrets("http://camera/video?hunter2")])

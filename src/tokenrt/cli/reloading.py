@@ -32,7 +32,7 @@ class Reloader:
         """`folder` is looked up anew each time, so it may be a link that is moved."""
 
         def serve() -> None:
-            while self._requests.get():
+            while self._next_request():
                 _reload(live, folder, backend)
 
         thread = Thread(target=serve, daemon=True)
@@ -42,6 +42,13 @@ class Reloader:
         finally:
             self._requests.put(False)
             thread.join(PARTING_SECONDS)
+
+    def _next_request(self) -> bool:
+        """Waits for one, and merges it with any others that have come. False means stop."""
+        is_reload = self._requests.get()
+        while not self._requests.empty():
+            is_reload &= self._requests.get()
+        return is_reload
 
     def _on_signal(self, *_: object) -> None:
         if self._needs_terminal and not _has_terminal():  # it was closed, which means stop

@@ -49,7 +49,7 @@ def as_text(facts: Facts) -> str:
     more = f", and {len(classes) - SHOWN_CLASSES} more" if len(classes) > SHOWN_CLASSES else ""
     memory = ", ".join(f"{name} {size:.1f} MB" for name, size in facts["memory_mb"].items())
     if obstacle := facts["needs_tensorrt_because"]:
-        memory += f". TensorRT adds its own, and is needed on a GPU since {obstacle}"
+        memory += f". Each engine gives its own total. A GPU needs TensorRT, since {obstacle}"
     lines = {
         "Bundle": f"{facts['id']}, made by tokenrt {facts['tokenrt_version'] or 'before 0.5.0'}",
         "Model": "{model} for {task} at {precision}, with {weights}".format(**facts),
@@ -84,6 +84,8 @@ def _target(sm: int) -> str:
 def _engine(engine: Facts) -> str:
     took = engine["milliseconds"]
     outcome = f"{took:.3f} ms" if took else engine["failure"] or "not timed"
+    if engine["megabytes"]:
+        outcome += f", {engine['megabytes']:.1f} MB"
     where = f"{engine['library']} on {engine['gpu'] or 'no GPU'}"
     return f"{where}, with {engine['runs']}: {outcome}{' (kept)' if engine['is_kept'] else ''}"
 
@@ -129,6 +131,7 @@ def _engines(bundle: Bundle) -> Iterator[Facts]:
                 "gpu": record.gpu,
                 "runs": trial.title,
                 "milliseconds": trial.milliseconds,
+                "megabytes": trial.megabytes,
                 "failure": trial.failure,
                 "is_kept": trial == record.chosen and not trial.failure,
             }

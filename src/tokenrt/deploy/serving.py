@@ -31,7 +31,7 @@ class TritonPythonModel:
         names = sorted({name for each in requests for name in each.requested_output_names()})
         outputs = self.model.backend.run(np.concatenate(images), names)
         if "mask" in outputs:
-            outputs["mask"] = outputs["mask"].astype(np.int32)
+            outputs["mask"] = self.model.result.merged[outputs["mask"]].astype(np.int32)
         ends = np.cumsum(list(map(len, images)))
         return [
             server.InferenceResponse(

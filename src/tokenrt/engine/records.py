@@ -21,6 +21,7 @@ class Trial:
     failure: str | None = None
     choices: dict[int, list[TacticChoice]] = field(default_factory=dict)  # by plan
     launches: int | None = None  # if our launch plan runs the whole graph; 0 until it is tuned
+    megabytes: float | None = None  # of a TensorRT engine and its activations, on the GPU
 
     @property
     def title(self) -> str:

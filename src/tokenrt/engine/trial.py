@@ -81,6 +81,8 @@ def _run_trial(bundle: Bundle, backend: str, gpu: Gpu | None, trial: Trial, out:
         return replace(trial, failure=f"it failed the probe: {mismatch}")
     images = probe.images[:1].repeat(batch, 0)
     (times,) = measure(partial(running.run, images, ["mask" if probe.masks.size else "logits"]))
+    if isinstance(running, TensorRtBackend):
+        trial = replace(trial, megabytes=(out.stat().st_size + running.scratch_bytes) / 1e6)
     return replace(trial, milliseconds=times.percentile_ms(50))
 
 

@@ -3,6 +3,7 @@
 multiprocessing would run the user's main script again, and a fork would inherit a CUDA context.
 """
 
+import atexit
 import os
 import pickle
 import signal
@@ -68,9 +69,11 @@ def in_child(
                 cwd=folder,  # so that no file of the user shadows a module
                 env=os.environ | settings,
             )
+        atexit.register(process.kill)  # a daemon thread never reaches its `finally`
         try:
             status = _wait(process, folder / "told", seconds)
         finally:
+            atexit.unregister(process.kill)
             process.kill()
             process.wait()
         if (folder / "result").exists():  # a crash while exiting does not undo it

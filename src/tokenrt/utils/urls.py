@@ -11,7 +11,13 @@ def without_secrets(text: str) -> str:
     """A password may be before the host, in the query under any name, or a property."""
     text = re.sub(r"(://?|^(?!\s*\w+:/)(?=[^\s/]+:)).*@", r"\1***@", text, flags=re.DOTALL)
     text = re.sub(r"(?<=[\w/])\?\S*=\S*", "?***", text)
+    text = re.sub(r"(://[^\s?]*)\?\S+", r"\1?***", text)
     return re.sub(r"(?i)((?:pas|pw|token|key|secret|auth)[\w-]*\s*=).*?(?= ! |$)", r"\1***", text)
+
+
+def without_paths(text: str) -> str:
+    """Of each URL in it, only the host. Some cameras and servers take their key in the path."""
+    return re.sub(r"(\w://[^/\s]*)/\S+", r"\1/***", text)
 
 
 def is_address(text: str) -> bool:

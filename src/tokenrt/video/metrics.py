@@ -12,6 +12,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from tokenrt.utils.urls import without_paths
 from tokenrt.version import __version__
 from tokenrt.video.lane import Lane
 from tokenrt.video.live_model import LiveModel
@@ -28,7 +29,10 @@ def metrics_of(live: LiveModel, lanes: Sequence[Lane]) -> tuple[str, bytes]:
 
 class _LoopCollector(Collector):
     def __init__(self, live: LiveModel, lanes: Sequence[Lane]) -> None:
-        self._live, self._lanes = live, lanes
+        self._live, self._lanes = live, dict[str, Lane]()
+        for number, lane in enumerate(lanes, 1):
+            name = without_paths(lane.source.name)
+            self._lanes[f"{name} ({number})" if name in self._lanes else name] = lane
 
     def collect(self) -> Iterator[Metric]:
         yield from self._bundle()
@@ -58,13 +62,12 @@ class _LoopCollector(Collector):
         written = CounterMetricFamily(
             "tokenrt_written_frames", "Frames that an output took.", labels=["source", "output"]
         )
-        for lane in self._lanes:
-            name = lane.source.name
+        for name, lane in self._lanes.items():
             frames.add_metric([name], lane.summary.frames)
             drops.add_metric([name], lane.summary.drops)
             healthy.add_metric([name], not lane.problems)
             for outlet in lane.outlets:
-                written.add_metric([name, outlet.destination.name], outlet.written)
+                written.add_metric([name, without_paths(outlet.destination.name)], outlet.written)
         yield from (frames, drops, healthy, written)
 
     def _latencies(self) -> Metric:
@@ -72,9 +75,9 @@ class _LoopCollector(Collector):
             "tokenrt_stage_seconds", "A frame's time in each stage.", labels=["source", "stage"]
         )
         bounds = [*map(str, BUCKET_SECONDS), "+Inf"]
-        for lane in self._lanes:
+        for name, lane in self._lanes.items():
             for stage, latencies in list(lane.summary.stages.items()):
                 counts = latencies.counts_up_to(map(float, bounds))
                 buckets = list(zip(bounds, counts, strict=True))
-                family.add_metric([lane.source.name, stage], buckets, latencies.total_seconds)
+                family.add_metric([name, stage], buckets, latencies.total_seconds)
         return family

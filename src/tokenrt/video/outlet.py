@@ -56,7 +56,7 @@ class Outlet:
         """Why it is not writing; empty if it is."""
         if self.is_stalled:
             return f"{self.destination.name} has stalled."
-        return str(self.failure or "")
+        return f"{self.destination.name} has failed." if self.failure else ""
 
     @property
     def is_filling_up(self) -> bool:
@@ -120,6 +120,7 @@ class Outlet:
                     return
                 next_try = perf_counter() + RETRY_SECONDS
             except BaseException as error:
+                say_without_stalling(f"{self.destination.name} has failed: {error!r}")
                 self.failure = error
                 return
             finally:

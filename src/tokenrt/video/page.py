@@ -17,7 +17,7 @@ from urllib.parse import parse_qs, urlsplit
 import cv2
 
 from tokenrt.errors import TokenrtError
-from tokenrt.utils.urls import parse_address
+from tokenrt.utils.urls import parse_address, without_paths
 from tokenrt.video.lane import Lane
 from tokenrt.video.live_model import LiveModel
 from tokenrt.video.metrics import metrics_of
@@ -50,7 +50,7 @@ class LivePage:
         return json.dumps({**facts, "sources": list(map(self._source, self.lanes))}).encode()
 
     def health(self) -> tuple[HTTPStatus, bytes]:
-        problems = [problem for lane in self.lanes for problem in lane.problems]
+        problems = [without_paths(problem) for lane in self.lanes for problem in lane.problems]
         facts = {
             "healthy": not problems,
             "problems": problems,

@@ -13,6 +13,7 @@ from typing import Any
 import cv2
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from tokenrt.paint import Paint
 from tokenrt.result import UNLABELLED, Result
@@ -115,7 +116,7 @@ class ImageFolder:
                 path = path.with_stem(path.stem + Path(frame.file).suffix)
             self._taken.add(path)
         if self._masks:
-            content = _palette_png(result.mask, self._masks[result.bundle])
+            content = _palette_png(result.mask, self._masks[result.bundle], _origin(frame, result))
         else:
             content = cv2.imencode(suffix, picture)[1].tobytes()
         if self._keeps_listing:  # so that KEEP can tell it from a file of the user's
@@ -139,9 +140,11 @@ def frames_in(folder: Path, suffix: str) -> list[Path]:
     ]
 
 
-def _palette_png(mask: np.ndarray, paint: Paint) -> bytes:
+def _palette_png(mask: np.ndarray, paint: Paint, origin: dict[str, Any]) -> bytes:
     """Its pixels are class indices, and a viewer shows the overlay's colours."""
     image, file = Image.fromarray(mask), io.BytesIO()
     image.putpalette(paint.colours[:, ::-1].tobytes())
-    image.save(file, "PNG", compress_level=1)
+    text = PngInfo()
+    text.add_text("Comment", json.dumps(origin))
+    image.save(file, "PNG", compress_level=1, pnginfo=text)
     return file.getvalue()

@@ -56,8 +56,8 @@ class TensorRtBackend(ReplayingBackend):
                 for tensor in map(engine.get_tensor_name, range(engine.num_io_tensors))
             }
             super().__init__(name, tensors, largest_batch)
-            self._scratch_bytes = engine.device_memory_size_v2
-            self._scratch = self._resources.device_memory(self._scratch_bytes)
+            self.scratch_bytes = engine.device_memory_size_v2
+            self._scratch = self._resources.device_memory(self.scratch_bytes)
             self._resources.on_close(loaded.close)
 
     def layer_names(self) -> list[str]:
@@ -87,7 +87,7 @@ class TensorRtBackend(ReplayingBackend):
             strategy = self._library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
             context = self._loaded.engine.create_execution_context(strategy)
             checked(context, "create a context")
-            context.set_device_memory(self._scratch, self._scratch_bytes)
+            context.set_device_memory(self._scratch, self.scratch_bytes)
             checked(context.set_input_shape("images", shape), f"take {shape}")
             for tensor, memory in self._device.items():
                 checked(context.set_tensor_address(tensor, memory), f"bind {tensor}")

@@ -63,7 +63,9 @@ const tokenrt_info* tokenrt_describe(const tokenrt_model* model);
 const char* tokenrt_label(const tokenrt_model* model, int index);
 
 // Enqueues one frame on `stream`, which must be of the GPU's primary context, as the CUDA runtime's
-// streams are. Keep the frame and the result valid until the stream has done that work.
+// streams are. Keep the frame and the result valid until the stream has done that work. The
+// stream must not be capturing. As with CUDA's own copies, the call returns at once only if host
+// memory is pinned; a result in plain `malloc` memory makes it wait for the answer.
 //
 // A classifier's result is `classes` floats, its logits. A segmenter's is mask_height rows of
 // mask_width class indices, a byte each. One model's runs take turns, even on different streams;
