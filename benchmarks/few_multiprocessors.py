@@ -6,7 +6,7 @@ import onnx
 from tokenrt.bundle import GRAPH, Bundle
 from tokenrt.cuda.gpu import call, driver
 from tokenrt.cuda.launcher import Launcher
-from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resident import TimedPlan
 from tokenrt.plugins.planner.compiler import compile_kernels
 from tokenrt.plugins.planner.joining import plan_graph
 
@@ -27,10 +27,10 @@ def confined_stream() -> int:
     return int(call(cuda.cuGreenCtxStreamCreate, context, non_blocking, 0))
 
 
-def orin_chain(bundle: Bundle, sm: int, images: np.ndarray, stream: int) -> Chain:
+def orin_chain(bundle: Bundle, sm: int, images: np.ndarray, stream: int) -> TimedPlan:
     """The plan that the bundle would have for an Orin, assembled for this GPU."""
     compiled, plans = plan_graph(onnx.load_from_string(bundle.read(GRAPH)), len(images), [ORIN])
     assert compiled.whole
     constants = bytes(plans.pool.content[slice(*compiled.whole.constants)])
     launcher = Launcher(compile_kernels(plans.jobs, assembled_for=sm))
-    return Chain(compiled.plan(compiled.whole), launcher, constants, [images], stream)
+    return TimedPlan(compiled.plan(compiled.whole), launcher, constants, [images], stream)

@@ -20,7 +20,7 @@ from tokenrt.bundle.launch_plan import TacticChoice
 from tokenrt.bundle.probe import IMAGE_SLACK, Probe
 from tokenrt.cuda.gpu import Gpu, find_gpu, gpu_present
 from tokenrt.cuda.launcher import load_kernels
-from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resident import TimedPlan
 from tokenrt.cuda.resources import Resources
 from tokenrt.cuda.streams import cuda_context, microseconds
 from tokenrt.engine.engines import ensure_engine
@@ -104,7 +104,7 @@ def model_rows(name: str, batch: int, confined: bool, gpu: Gpu, work: Path) -> l
 
 def _tuned(
     bundle: Bundle, gpu: Gpu, confined: bool, stream: int
-) -> tuple[Chain, list[TacticChoice]]:
+) -> tuple[TimedPlan, list[TacticChoice]]:
     """The bundle's whole plan and its tuned tactics, checked against the probe's logits."""
     probe, whole = Probe.decode(bundle.read(PROBE)), bundle.compiled.whole
     assert whole
@@ -116,7 +116,7 @@ def _tuned(
     else:
         choices = ensure_engine(bundle, "cuda", gpu).record.chosen.choices[whole.plan]
         launcher, constants = load_kernels(bundle, gpu.sm), read_constants(bundle)[whole]
-        chain = Chain(bundle.compiled.plan(whole), launcher, constants, [images], stream)
+        chain = TimedPlan(bundle.compiled.plan(whole), launcher, constants, [images], stream)
     errors = chain.run(choices)[0].reshape(len(images), -1) - probe.logits[0].ravel()
     if not np.sqrt(np.square(errors).mean()) <= IMAGE_SLACK * probe.tolerance * probe.logits.std():
         raise TokenrtError(f"{bundle.manifest.describe()} gives wrong logits.")

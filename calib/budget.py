@@ -116,10 +116,10 @@ def search(scorer: Scorer, ranked: Calibration, probe: Tolerances, budget: float
         say(f"  {int8_share(calibration.choices, layers):.0%} in INT8: a drop of {found:.2f}")
         # A search favours lucky results, so there is a margin even where the interval is narrow.
         margin = max(scorer.expected_spread(high - found, seen, unseen), budget / 3)
-        return max(found, 0) + margin <= budget and probe.can_tell(calibration)
+        return max(found, 0) + margin <= budget and probe.detects_broken_engine(calibration)
 
     fastest = replace(falling_back(0), custom=True)
-    if probe.can_tell(fastest) and scorer.drop(fastest, range(3))[2] <= budget:
+    if probe.detects_broken_engine(fastest) and scorer.drop(fastest, range(3))[2] <= budget:
         return confirm(scorer, fastest, budget)
     seen, unseen = range(1), range(1, 3)
     _check_enough(scorer, unseen, budget)

@@ -47,7 +47,7 @@ class Trials:
         return logit_noise(self.logits(choices), self.reference)
 
 
-def sound_calibration(rewritten: bytes, images: np.ndarray, probe: Tolerances) -> Calibration:
+def probe_safe_calibration(rewritten: bytes, images: np.ndarray, probe: Tolerances) -> Calibration:
     """A rough calibration, widened to the probe's images if clipping them makes the probe too lax.
 
     That happens when the calibration images vary little, such as when all were taken at night.
@@ -105,11 +105,11 @@ def calibrate(
         target = RUINOUS_NOISE
     count = fewest(len(order), lambda count: noise_with_fp16(order[:count]) <= target)
     calibration = calibration.choosing(with_fp16_fallback(calibration.choices, order[:count]))
-    calibration = until_probe_can_tell(rewritten, calibration, probe)
+    calibration = fall_back_for_probe(rewritten, calibration, probe)
     return replace(calibration, verdict=describe_agreement(rewritten, results, calibration, images))
 
 
-def until_probe_can_tell(
+def fall_back_for_probe(
     rewritten: bytes, calibration: Calibration, probe: Tolerances
 ) -> Calibration:
     """Move layers to FP16 until the probe can tell a broken engine, unless that takes them all."""
@@ -119,13 +119,13 @@ def until_probe_can_tell(
     def falling_back(count: int) -> Calibration:
         return calibration.choosing(with_fp16_fallback(calibration.choices, order[:count]))
 
-    count = fewest(len(order), lambda count: probe.can_tell(falling_back(count)))
+    count = fewest(len(order), lambda count: probe.detects_broken_engine(falling_back(count)))
     return falling_back(count) if count < len(order) else calibration
 
 
 def rank_layers(rewritten: bytes, images: np.ndarray, probe: Tolerances) -> Calibration:
     """Measure what each layer alone does to the logits, and try more settings for the worst."""
-    calibration = sound_calibration(rewritten, images, probe)
+    calibration = probe_safe_calibration(rewritten, images, probe)
     layers = open_with_layers(rewritten)[1]
     trials = Trials(rewritten, calibration, images[: _images_per_trial(layers)])
     choices = dict(calibration.choices)

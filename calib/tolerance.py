@@ -43,7 +43,7 @@ class Tolerances:
     def of_int8(self, calibration: Calibration) -> float:
         return self.of_model(lower(self._rewritten, "int8", calibration).model, "int8")
 
-    def can_tell(self, calibration: Calibration) -> bool:
+    def detects_broken_engine(self, calibration: Calibration) -> bool:
         """Whether the INT8 tolerance is tight enough that a broken engine would fail the probe."""
         return self.of_int8(calibration) <= self.widest
 

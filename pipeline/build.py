@@ -118,7 +118,7 @@ def existing_or_new(request: Request) -> Bundle:
     return bundle
 
 
-def for_the_cpu_alone(request: Request) -> Bundle:
+def cpu_only_bundle(request: Request) -> Bundle:
     """Make a bundle with no kernels. It goes in the work folder, so that nobody ships it."""
     options = replace(request.options, plugins="off")
     folder = request.work / request.folder.name

@@ -64,7 +64,7 @@ def _check_engine(bundle: Bundle, gpu: Gpu, backend: str, plugins: str | None) -
         return False
     if frames := open_frames(bundle, running):
         with closing(frames):
-            levels = max(map(frames.levels_off, ((1081, 1923, 4), (77, 201, 3))))
+            levels = max(map(frames.max_difference, ((1081, 1923, 4), (77, 201, 3))))
         if levels > ALLOWED_LEVELS:
             print(f"FAIL {title}: its resize or tint is {levels} grey levels off", flush=True)
             return False

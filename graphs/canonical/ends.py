@@ -26,7 +26,7 @@ from tokenrt.types import Task
 MOST_MASK_CLASSES = 255
 
 
-def take_pixels(
+def set_uint8_input(
     graph: gs.Graph, mean: Sequence[float], std: Sequence[float], is_bgr: bool = False
 ) -> None:
     """Make the input BGR uint8. `mean` and `std` are RGB; `is_bgr` says that the graph took BGR."""
@@ -60,7 +60,7 @@ def take_pixels(
     graph.inputs = [images]
 
 
-def own_scaling(graph: gs.Graph) -> tuple[np.ndarray, np.ndarray]:
+def input_scaling(graph: gs.Graph) -> tuple[np.ndarray, np.ndarray]:
     """The gain and the shift that the graph applies to its input before any layer."""
     tensor, gain, shift = graph.inputs[0], np.ones(1), np.zeros(1)
     while node := sole_reader(tensor, "Add", "Sub", "Mul", "Div", "Cast", *LAYOUT_OPS):
@@ -77,7 +77,7 @@ def own_scaling(graph: gs.Graph) -> tuple[np.ndarray, np.ndarray]:
     return gain, shift
 
 
-def give_results(
+def set_outputs(
     graph: gs.Graph, scores: gs.Tensor, task: Task | None, ending: Ending
 ) -> tuple[Task, int]:
     """Make the outputs from `scores`. Returns the task that their shape shows, and the classes."""

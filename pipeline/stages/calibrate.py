@@ -50,7 +50,7 @@ def calibrate(
     probe = Tolerances.measured(graph.content, graph.size)
     if sample and given:
         say("  Keeping the choices in POLICY.")
-        measured = policy.sound_calibration(graph.content, sample.images, probe)
+        measured = policy.probe_safe_calibration(graph.content, sample.images, probe)
         measured = replace(
             given,
             ranges=measured.ranges,

@@ -64,9 +64,9 @@ def _safer(graph: ModelGraph, calibration: Calibration, tolerances: Tolerances) 
     """
     if calibration.custom or calibration.inputs or not calibration.sensitivity:
         return calibration
-    from tokenrt.calib.policy import until_probe_can_tell
+    from tokenrt.calib.policy import fall_back_for_probe
 
-    return until_probe_can_tell(graph.content, calibration, tolerances)
+    return fall_back_for_probe(graph.content, calibration, tolerances)
 
 
 def _why_too_wide(

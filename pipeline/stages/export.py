@@ -11,7 +11,7 @@ from tokenrt.bundle.fused import OPSET
 from tokenrt.bundle.probe import probe_images
 from tokenrt.graphs.canonical import canonicalise
 from tokenrt.graphs.canonical.endings import Ending
-from tokenrt.graphs.canonical.ends import give_results, take_pixels
+from tokenrt.graphs.canonical.ends import set_outputs, set_uint8_input
 from tokenrt.graphs.groups import OpenGraph, close_graph
 from tokenrt.pipeline.catalogue import ModelSpec
 from tokenrt.pipeline.models.network import Network, new_network, normalise
@@ -23,8 +23,8 @@ from tokenrt.types import Size
 def export_network(network: Network) -> onnx.ModelProto:
     graph = gs.import_onnx(plain_export(network))
     canonicalise(graph)
-    take_pixels(graph, IMAGENET_MEAN, IMAGENET_STD)
-    give_results(graph, graph.outputs[0], network.spec.task, Ending())
+    set_uint8_input(graph, IMAGENET_MEAN, IMAGENET_STD)
+    set_outputs(graph, graph.outputs[0], network.spec.task, Ending())
     model = close_graph(OpenGraph(graph))
     images = check_images(network.size)
     with torch.no_grad():

@@ -15,7 +15,7 @@ from tokenrt.bundle.probe import probe_images
 from tokenrt.errors import TokenrtError, check_input_limits
 from tokenrt.graphs.canonical import canonicalise
 from tokenrt.graphs.canonical.endings import to_scores
-from tokenrt.graphs.canonical.ends import give_results, own_scaling, take_pixels
+from tokenrt.graphs.canonical.ends import input_scaling, set_outputs, set_uint8_input
 from tokenrt.graphs.groups import OpenGraph, close_graph
 from tokenrt.graphs.nodes import lengths, prune
 from tokenrt.graphs.protos import to_model
@@ -69,10 +69,10 @@ def import_onnx(
     _check_not_scaled_twice(graph, path, normalisation)
     rgb = (images[..., ::-1] / 255 - normalisation.mean) / normalisation.std
     outputs = _run_file(path, graph_input, output, rgb[..., ::-1] if normalisation.is_bgr else rgb)
-    take_pixels(graph, normalisation.mean, normalisation.std, normalisation.is_bgr)
+    set_uint8_input(graph, normalisation.mean, normalisation.std, normalisation.is_bgr)
     _check_simplified(graph, images, outputs)
     scores, ending = to_scores(graph, outputs)
-    found, classes = give_results(graph, scores, task, ending)
+    found, classes = set_outputs(graph, scores, task, ending)
     is_independent = ending.kind == "independent probabilities" and lengths(scores)[1] > 1
     multi_label = is_independent and found == "classification"
     model = close_graph(OpenGraph(graph))
@@ -94,7 +94,7 @@ def _chosen_output(graph: gs.Graph, path: Path, name: str | None) -> gs.Tensor:
 
 def _check_not_scaled_twice(graph: gs.Graph, path: Path, normalisation: Normalisation) -> None:
     """Some graphs, such as Keras's EfficientNet, begin with a normalisation of their own."""
-    gain, shift = own_scaling(graph)
+    gain, shift = input_scaling(graph)
     takes_bytes = ((gain > 1 / 300) & (gain < 1 / 50)).all()
     centres = shift.any() and np.allclose(-shift, gain * IMAGENET_MEAN, rtol=0.02, atol=0)
     if takes_bytes and min(normalisation.std) > 0.05:

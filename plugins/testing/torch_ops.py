@@ -14,7 +14,7 @@ from tokenrt.bundle.launch_plan import Join, LaunchPlan, LaunchStep, Port, Tacti
 from tokenrt.bundle.targets import ARCHITECTURES
 from tokenrt.cuda.gpu import find_gpu
 from tokenrt.cuda.launcher import Launcher
-from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resident import TimedPlan
 from tokenrt.cuda.resources import Resources
 from tokenrt.cuda.streams import cuda_context
 from tokenrt.errors import TokenrtError
@@ -60,7 +60,7 @@ def _run_on_gpu(
     with (
         cuda_context(),
         closing(Resources()) as resources,
-        closing(Chain(plan, launcher, constants, inputs, resources.stream())) as chain,
+        closing(TimedPlan(plan, launcher, constants, inputs, resources.stream())) as chain,
     ):
         return chain.run(choices, asked)
 

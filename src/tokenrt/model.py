@@ -90,7 +90,7 @@ class Model:
         return (self.gpu_frames and self.gpu_frames.stage(frame)) or self.prepare(frame)
 
     def infer(self, images: np.ndarray) -> np.ndarray:
-        """Prepared images to logits or class maps."""
+        """Run prepared images, and return their logits or their masks at the network's size."""
         name = "mask" if self.is_segmenter else "logits"
         output = self.backend.run(images, [name])[name]
         return output.astype(np.uint8, copy=False) if self.is_segmenter else output
@@ -103,7 +103,7 @@ class Model:
         min_confidence: float = 0,
         paint: Paint | None = None,
     ) -> list[Result]:
-        """For one batch. With `paint`, a staged frame is tinted too, if the GPU has its mask."""
+        """Run one batch. With `paint`, the GPU also tints each staged frame, where it can."""
         names = self._outputs_for(confidence, min_confidence)
         if self.gpu_frames:
             if not self.is_segmenter or (min_confidence and CONFIDENCE not in names):

@@ -66,7 +66,7 @@ def test_resize_and_tint_are_within_two_grey_levels_of_the_cpus(shared_model, ho
     backend, operations = shared_model.backend, shared_model.gpu_frames._operations
     with backend.in_use():
         rehearsal = Rehearsal(operations, manifest, shape, backend.stream)
-        assert rehearsal.levels_off(tints, is_mapped=bool(shape[0] % 2)) <= 2
+        assert rehearsal.max_difference(tints, is_mapped=bool(shape[0] % 2)) <= 2
 
 
 @pytest.mark.parametrize("shape", [(59, 128, 3), (77, 101, 4)])
@@ -80,7 +80,7 @@ def test_a_frame_that_needs_no_halving_gives_the_cpus_own_logits(shared_model, s
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1080, 1920, 4), (2160, 3840, 3), (3001, 4001, 3)])
 def test_so_they_are_on_large_frames(shared_model, shape):
-    assert shared_model.gpu_frames.levels_off(shape) <= 2
+    assert shared_model.gpu_frames.max_difference(shape) <= 2
 
 
 @pytest.mark.parametrize("is_mapped", [True, False])

@@ -14,7 +14,7 @@ from tokenrt.bundle.kernels import read_constants
 from tokenrt.bundle.launch_plan import TacticChoice
 from tokenrt.bundle.probe import Probe
 from tokenrt.cuda.launcher import load_kernels
-from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resident import TimedPlan
 from tokenrt.cuda.resources import Resources
 from tokenrt.cuda.streams import cuda_context
 from tokenrt.engine import tuner, tuning
@@ -51,7 +51,9 @@ def chain(for_gpu, gpu):
     probe, whole = Probe.decode(bundle.read(PROBE)), bundle.compiled.whole
     with cuda_context(), closing(Resources()) as resources:
         launcher, constants = load_kernels(bundle, gpu.sm), read_constants(bundle)[whole]
-        made = Chain(plan_of(bundle), launcher, constants, [probe.images[:2]], resources.stream())
+        made = TimedPlan(
+            plan_of(bundle), launcher, constants, [probe.images[:2]], resources.stream()
+        )
         made.judge = WholeJudge(probe, whole)
         yield made
 

@@ -22,7 +22,7 @@ from tokenrt.bundle.probe import Probe
 from tokenrt.cuda.frames.operations import FrameOperations
 from tokenrt.cuda.frames.rehearsal import Rehearsal
 from tokenrt.cuda.launcher import Launcher
-from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resident import TimedPlan
 from tokenrt.cuda.resources import Resources
 from tokenrt.cuda.streams import cuda_context, synchronise
 from tokenrt.errors import TokenrtError
@@ -90,7 +90,7 @@ def _simulate_here(bundle: Bundle, sm: int, timing: Timing) -> Simulation:
         os.environ["SOFTGPU_SAMPLE"] = "1"
     with cuda_context(), closing(Resources()) as resources:
         stream = resources.stream()
-        steps = _fastest_steps(Chain(plan, launcher, constants, [images], stream), timing)
+        steps = _fastest_steps(TimedPlan(plan, launcher, constants, [images], stream), timing)
         names = {job: kernel.name for job, kernel in for_frames.items()}
         rehearsal = Rehearsal(
             FrameOperations(launcher, names, stream), bundle.manifest, FRAME, stream
@@ -106,7 +106,7 @@ def _simulate_here(bundle: Bundle, sm: int, timing: Timing) -> Simulation:
     return Simulation(layers, frame, bundle.compiled.frame_kernels == names)
 
 
-def _fastest_steps(chain: Chain, timing: Timing) -> dict[int, Launches]:
+def _fastest_steps(chain: TimedPlan, timing: Timing) -> dict[int, Launches]:
     """Each step takes its fastest tactic. The plan is then run so, since the cache links them."""
     usable = chain.plan.tactics_within(chain.launcher.kernels)
     times: list[dict[int, float]] = [{} for _ in usable]
@@ -121,7 +121,7 @@ def _fastest_steps(chain: Chain, timing: Timing) -> dict[int, Launches]:
     return _counted_steps(chain, fastest)
 
 
-def _counted_steps(chain: Chain, tactics: Sequence[int]) -> dict[int, Launches]:
+def _counted_steps(chain: TimedPlan, tactics: Sequence[int]) -> dict[int, Launches]:
     with closing(chain.graph([TacticChoice(each) for each in tactics])) as graph:
         launches = iter(_counted(graph, chain.stream))
     plan = chain.plan

@@ -98,11 +98,11 @@ class GpuFrames:
                 given.frame = None
         return answers
 
-    def levels_off(self, shape: Shape) -> int:
+    def max_difference(self, shape: Shape) -> int:
         """The largest difference from the CPU on noise, over both mapped and copied memory."""
         with self._backend.in_use():
             rehearsal = self._rehearsal(shape)
-            return max(starmap(rehearsal.levels_off, product(rehearsal.uses, (True, False))))
+            return max(starmap(rehearsal.max_difference, product(rehearsal.uses, (True, False))))
 
     def _rehearsal(self, shape: Shape) -> Rehearsal:
         return Rehearsal(self._operations, self._manifest, shape, self._backend.stream)
@@ -123,7 +123,9 @@ class GpuFrames:
             for is_tinted in rehearsal.uses if self._gpu.is_integrated else ():
                 timed = partial(rehearsal.microseconds, is_tinted)
                 self.is_mapped[is_tinted] = min((True, False), key=timed)
-            levels = max(rehearsal.levels_off(use, self.is_mapped[use]) for use in rehearsal.uses)
+            levels = max(
+                rehearsal.max_difference(use, self.is_mapped[use]) for use in rehearsal.uses
+            )
             self._matches_cpu = levels <= ALLOWED_LEVELS
             if not self._matches_cpu:
                 say(f"The GPU's resize or tint is {levels} grey levels off, so the CPU does both.")

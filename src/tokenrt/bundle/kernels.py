@@ -8,7 +8,7 @@ from tokenrt.bundle.launch_plan import Join
 
 
 def read_constants(bundle: Bundle) -> dict[Join, bytes]:
-    """What each plan's constants pointer must lead to."""
+    """The bytes that each plan reads through its constants pointer."""
     compiled = bundle.compiled
     joins = [*compiled.plugins, *filter(None, [compiled.whole])]
     if bundle.manifest.format == 1:

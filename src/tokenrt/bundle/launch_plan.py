@@ -17,8 +17,8 @@ class Argument(NamedTuple):
     """A pointer; or the batch's size; or whether the next launch may start early."""
 
     space: Space
-    place: int = 0  # an input's or output's index, or a buffer's bytes for each image before it
-    offset: int = 0  # bytes further
+    place: int = 0  # an input's or output's index, or a workspace offset that the batch multiplies
+    offset: int = 0  # bytes added to the address
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,8 @@ class Launch:
 
 
 LaunchTactic = tuple[Launch, ...]
-LaunchStep = tuple[
-    LaunchTactic, ...
-]  # tactics that all give the same result; the likeliest best is first
+# A step's tactics all give the same result. The one most likely to be fastest comes first.
+LaunchStep = tuple[LaunchTactic, ...]
 
 
 class TacticChoice(NamedTuple):

@@ -49,7 +49,7 @@ def _before_any_command(
 
 
 def _refuse_addresses(arguments: Sequence[str]) -> None:
-    """Before anything parses them, since every parser's errors repeat what it was given."""
+    """Refuse misplaced URLs before parsing, since a parser's error would show the password."""
     for before, argument in zip(["", *arguments], arguments, strict=False):
         option, value = (before, argument)
         if argument.startswith("--"):

@@ -26,10 +26,10 @@ def resolve_bundles(paths: Sequence[Path] | None, options: BuildOptions) -> list
 
 
 def bundles_to_report(options: BuildOptions, backend: str) -> list[Path]:
-    """FP32, with the precision asked for or with all that can be had."""
+    """The FP32 bundle, and either the precision asked for or all that the weights allow."""
     require_host(options.given[0].upper())
     from tokenrt.engine.opening import uses_cpu
-    from tokenrt.pipeline.build import existing_or_new, for_the_cpu_alone
+    from tokenrt.pipeline.build import cpu_only_bundle, existing_or_new
     from tokenrt.pipeline.request import Request, resolve
     from tokenrt.utils.console import say
 
@@ -47,5 +47,5 @@ def bundles_to_report(options: BuildOptions, backend: str) -> list[Path]:
         return folders("fp32", "fp16")
     if uses_cpu(backend) and not at("fp16").folder.exists():
         # FP16 is then only for comparison, and the CPU would not run its kernels.
-        return [*folders("fp32"), for_the_cpu_alone(at("fp16")).folder, *folders("int8")]
+        return [*folders("fp32"), cpu_only_bundle(at("fp16")).folder, *folders("int8")]
     return folders("fp32", "fp16", "int8")

@@ -71,7 +71,7 @@ def calibrate(
     ready = ready_calibration(request, measuring, None)
     calibration = within_budget(request, graph, ready or new_calibration(request, measuring, None))
     name = f"precision.{digest(calibration.encode())[:8]}.json"
-    # One that is there may have been edited since.
+    # An existing file is not replaced, since the user may have edited it.
     content = None if (request.work / name).exists() else calibration.encode()
     _hand_over(request, graph.result, name, content, [calibration.verdict])
 

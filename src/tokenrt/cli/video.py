@@ -93,7 +93,7 @@ def video(
 
 
 def _exit_even_if_unread() -> None:
-    """The files are finished. If standard error is the stalled stream, the summary would hang."""
+    """Set an alarm: if standard error is a stalled pipe, printing the summary would hang."""
     if os.path.sameopenfile(1, 2) and not os.isatty(2):
         signal.alarm(LAST_WORDS_SECONDS)
 

@@ -46,7 +46,7 @@ class ResidentPlan:
         self.launcher.run(self.plan, choices, addresses, batch, self.stream)
 
 
-class Chain(ResidentPlan):
+class TimedPlan(ResidentPlan):
     """A plan with inputs and outputs of its own, to be checked and timed with any tactics."""
 
     def __init__(

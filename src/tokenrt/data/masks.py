@@ -20,7 +20,7 @@ MOST_VALUES = 1024
 
 
 @dataclass(frozen=True)
-class Drawing:
+class IndexedMask:
     """A mask, as its distinct colours and each pixel's index among them."""
 
     colour_ids: np.ndarray
@@ -41,7 +41,7 @@ class Drawing:
         return set(self.colours[np.bincount(inner, minlength=len(self.colours)) > 0].tolist())
 
 
-def read_drawing(path: Path) -> Drawing:
+def read_drawing(path: Path) -> IndexedMask:
     with open_upright(path) as image:
         if image.format == "JPEG":
             raise TokenrtError(f"{path} is a JPEG, which blurs classes. Save masks as PNG.")
@@ -51,7 +51,7 @@ def read_drawing(path: Path) -> Drawing:
             colours = COLOUR + GREY * indices.clip(0, 255) + (indices > 255) * indices
             if image.mode == "P":
                 colours = _packed(np.resize(image.getpalette() or [], (256, 3)))[indices]
-            return Drawing(colour_ids, colours, indices)
+            return IndexedMask(colour_ids, colours, indices)
         pixels = np.asarray(image.convert("RGBA"))
     packed, alpha = _packed(pixels), pixels[..., 3].astype(np.int32)
     if alpha.min() < alpha.max() or not alpha.any():
@@ -62,7 +62,7 @@ def read_drawing(path: Path) -> Drawing:
     colours, colour_ids = _distinct(packed)
     channels = _channels(colours)
     is_one_channel = (channels == channels[:, :1]).all() or channels.any(0).sum() == 1
-    return Drawing(colour_ids, colours, channels.max(1) if is_one_channel else None)
+    return IndexedMask(colour_ids, colours, channels.max(1) if is_one_channel else None)
 
 
 @dataclass
@@ -90,7 +90,7 @@ class MaskKey:
         classes = np.array([self.meaning[each] for each in values.tolist()], np.uint8)
         return classes[drawing.colour_ids]
 
-    def indices_of(self, drawing: Drawing, path: Path) -> np.ndarray:
+    def indices_of(self, drawing: IndexedMask, path: Path) -> np.ndarray:
         """Check that an index has one colour in every file. A grey above 0 suits any palette."""
         advice = f"Give {self.source} each class's colour, as `name R G B`."
         if drawing.indices is None:

@@ -28,7 +28,7 @@ def write_onnx(bundle: Bundle, path: Path) -> None:
 
 
 def write_repository(bundle: Bundle, repository: Path, backend: str) -> None:
-    """With a GPU, a checked engine. Without, the graph, for the server's ONNX Runtime backend."""
+    """Write a probed engine or, with no GPU, the graph for the server's ONNX Runtime backend."""
     manifest, graph = bundle.manifest, graph_for_parser(bundle)
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", bundle.folder.name)
     ours = f"{name}-tokenrt"

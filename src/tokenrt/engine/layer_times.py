@@ -10,7 +10,7 @@ from tokenrt.bundle import PROBE, Bundle
 from tokenrt.bundle.kernels import read_constants
 from tokenrt.bundle.probe import Probe
 from tokenrt.cuda.launcher import load_kernels
-from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resident import TimedPlan
 from tokenrt.cuda.resources import Resources
 from tokenrt.cuda.streams import cuda_context
 from tokenrt.engine.choice import choose_engine, usable_gpu
@@ -53,7 +53,7 @@ def _time_steps(bundle: Bundle, sm: int, trial: Trial, images: np.ndarray) -> Ti
     with cuda_context(), ExitStack() as stack:
         stream = stack.enter_context(closing(Resources())).stream()
         launcher = stack.enter_context(closing(load_kernels(bundle, sm, plan.kernels_of(choices))))
-        chain = Chain(plan, launcher, read_constants(bundle)[whole], [images], stream)
+        chain = TimedPlan(plan, launcher, read_constants(bundle)[whole], [images], stream)
         stack.callback(chain.close)
         chain.run(choices)  # so that the workspace holds real activations
         named = [(op.title, steps) for op, steps in whole.steps_by_op()]

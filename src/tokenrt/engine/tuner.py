@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tokenrt.bundle.launch_plan import LaunchTactic, TacticChoice
-from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resident import TimedPlan
 from tokenrt.engine.judges import Judge
 from tokenrt.errors import TokenrtError
 from tokenrt.utils.subprocesses import mark, tell
@@ -58,7 +58,7 @@ class StepGroup:
 
 
 class Tuner:
-    def __init__(self, chain: Chain, judge: Judge, limits: Limits) -> None:
+    def __init__(self, chain: TimedPlan, judge: Judge, limits: Limits) -> None:
         self._chain, self._judge, self._limits = chain, judge, limits
         self._groups = _groups_of(chain, limits.banned)
         self._overlaps = chain.launcher.overlaps and limits.may_overlap
@@ -219,7 +219,7 @@ def _watched(suspect: Suspect, seconds: float) -> Iterator[None]:
     mark(None)
 
 
-def _groups_of(chain: Chain, banned: Sequence[KernelNames]) -> list[StepGroup]:
+def _groups_of(chain: TimedPlan, banned: Sequence[KernelNames]) -> list[StepGroup]:
     groups: dict[tuple[KernelNames, ...], StepGroup] = {}
     loaded = chain.plan.tactics_within(chain.launcher.kernels)
     for at, (step, tactics) in enumerate(zip(chain.plan.steps, loaded, strict=True)):

@@ -12,7 +12,7 @@ from tokenrt.bundle.kernels import read_constants
 from tokenrt.bundle.launch_plan import Join, TacticChoice
 from tokenrt.bundle.probe import Probe
 from tokenrt.cuda.launcher import load_kernels
-from tokenrt.cuda.resident import Chain
+from tokenrt.cuda.resident import TimedPlan
 from tokenrt.cuda.resources import Resources
 from tokenrt.cuda.streams import cuda_context
 from tokenrt.engine.judges import Judge, PluginJudge, WholeJudge
@@ -56,7 +56,7 @@ def _tune_here(bundle: Bundle, joins: Sequence[Join], sm: int, limits: Limits) -
         for join in {each.plan: each for each in joins}.values():
             plan, is_whole = bundle.compiled.plan(join), join == bundle.compiled.whole
             judge: Judge = WholeJudge(probe, join) if is_whole else PluginJudge(probe, join, bundle)
-            chain = Chain(plan, launcher, constants[join], judge.inputs(images), stream)
+            chain = TimedPlan(plan, launcher, constants[join], judge.inputs(images), stream)
             with closing(chain):
                 choices[plan.id] = Tuner(chain, judge, limits).tune()
     return choices

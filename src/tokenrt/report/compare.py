@@ -16,7 +16,7 @@ from tokenrt.report.examples import Examples, open_examples
 from tokenrt.report.findings import ClassRow, Report, Row
 from tokenrt.report.pictures import Gallery
 from tokenrt.report.running import Runner
-from tokenrt.report.scoring import Tally, fresh_runs, look_at
+from tokenrt.report.scoring import Tally, fresh_runs, score_images
 from tokenrt.report.verdict import DEFAULT_MAX_DROP, Judgement, headline
 from tokenrt.utils.console import progress
 from tokenrt.utils.timing import measure
@@ -76,7 +76,7 @@ def _measure(
     """Also returns how many images were left out because INT8 was calibrated on them."""
     calibrated = {name for each in bundles for name in each.manifest.calibration_images}
     tally, gallery = Tally(len(bundles), len(bundles[0].manifest.labels)), Gallery(names)
-    seen = iter(progress(look_at(examples.items, runners), "measuring", examples.count))
+    seen = iter(progress(score_images(examples.items, runners), "measuring", examples.count))
     left_out: list[str] = []
     for run in fresh_runs(seen, examples.run_length, calibrated, left_out):
         tally.add(run)

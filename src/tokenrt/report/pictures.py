@@ -10,7 +10,7 @@ from tokenrt.data.classes import VOID
 from tokenrt.data.metrics import answer_of
 from tokenrt.paint import Colour, Paint
 from tokenrt.preprocess import resize_mask
-from tokenrt.report.scoring import Seen
+from tokenrt.report.scoring import ScoredImage
 
 MOST_PHOTOS, MOST_MASKS = 12, 6
 DIFFERENT: Colour = (255, 0, 0)
@@ -34,9 +34,9 @@ class Gallery:
     def __init__(self, names: Sequence[str]) -> None:
         self.flips = 0
         self._names, self._added = names, 0
-        self._kept: list[tuple[tuple[float, ...], int, Seen]] = []
+        self._kept: list[tuple[tuple[float, ...], int, ScoredImage]] = []
 
-    def add(self, seen: Seen) -> None:
+    def add(self, seen: ScoredImage) -> None:
         is_mask, self._added = seen.results[0].is_mask, self._added + 1
         rank = (1 - min(seen.agreement),) if is_mask else _rank(seen)
         self.flips += not is_mask and min(seen.agreement) < 1
@@ -52,7 +52,7 @@ class Gallery:
         ]
 
 
-def _rank(seen: Seen) -> tuple[float, ...]:
+def _rank(seen: ScoredImage) -> tuple[float, ...]:
     """A sort key: whether the class flipped, whether it was right, and the probability change."""
     first, *others = (each.probabilities for each in seen.results)
     moved = max((np.nan_to_num(np.abs(first - each).sum(), nan=2) for each in others), default=0)
@@ -60,7 +60,7 @@ def _rank(seen: Seen) -> tuple[float, ...]:
     return flipped, flipped and bool(seen.results[0].index == seen.truth), float(moved)
 
 
-def _photo(seen: Seen, names: Sequence[str]) -> Change:
+def _photo(seen: ScoredImage, names: Sequence[str]) -> Change:
     first, flip = seen.results[0], ""
     caption = [] if seen.truth is None else [f"Labelled: {first.labels[int(seen.truth)]}"]
     for name, result in zip(names, seen.results, strict=True):
@@ -74,7 +74,7 @@ def _photo(seen: Seen, names: Sequence[str]) -> Change:
     return Change(seen.name, flip, [Figure(seen.thumbnail, caption)])
 
 
-def _masks(seen: Seen, names: Sequence[str]) -> Change:
+def _masks(seen: ScoredImage, names: Sequence[str]) -> Change:
     at, photo, labels = int(np.argmin(seen.agreement)), seen.thumbnail, seen.results[0].labels
     masks = {} if seen.truth is None else {"Labelled": resize_mask(seen.truth, photo.shape[:2])}
     masks |= {names[each]: seen.results[each].mask for each in (0, at)}

@@ -26,7 +26,7 @@ Prepared = dict[tuple[Fit, Size], np.ndarray]  # an image, as each kind of input
 
 
 @dataclass(frozen=True)
-class Seen:
+class ScoredImage:
     """One image. Each list or first axis has an entry for each bundle."""
 
     name: str
@@ -44,12 +44,14 @@ class Seen:
         return answer_of(self.results[0]) if self.truth is None else self.truth
 
 
-def look_at(items: Iterable[tuple[str, ReadExample]], runners: Sequence[Runner]) -> Iterator[Seen]:
+def score_images(
+    items: Iterable[tuple[str, ReadExample]], runners: Sequence[Runner]
+) -> Iterator[ScoredImage]:
     """Load and score the images in parallel. Each thread runs one batch through every bundle."""
     kinds = [(each.model.manifest.fit, each.model.manifest.size) for each in runners]
     length = int(np.clip(max(each.batch for each in runners), *BATCHES))
 
-    def answer(batch: list[tuple[Seen, Prepared]]) -> list[Seen]:
+    def answer(batch: list[tuple[ScoredImage, Prepared]]) -> list[ScoredImage]:
         results = []
         for runner, kind in zip(runners, kinds, strict=True):
             outputs = runner.run(np.stack([prepared[kind] for _, prepared in batch]))
@@ -65,14 +67,16 @@ def look_at(items: Iterable[tuple[str, ReadExample]], runners: Sequence[Runner])
     return chain.from_iterable(in_parallel(answer, batches))
 
 
-def _load(name: str, read: ReadExample, kinds: set[tuple[Fit, Size]]) -> tuple[Seen, Prepared]:
+def _load(
+    name: str, read: ReadExample, kinds: set[tuple[Fit, Size]]
+) -> tuple[ScoredImage, Prepared]:
     image, truth = read()
     height, width = (max(1, side * THUMBNAIL // max(image.shape[:2])) for side in image.shape[:2])
-    seen = Seen(name, fingerprint(image), resize(image, (height, width)), truth)
+    seen = ScoredImage(name, fingerprint(image), resize(image, (height, width)), truth)
     return seen, {kind: preprocess(image, *kind) for kind in kinds}
 
 
-def _count(seen: Seen) -> Seen:
+def _count(seen: ScoredImage) -> ScoredImage:
     answers, classes = list(map(answer_of, seen.results)), len(seen.results[0].labels)
     if answers[0].ndim == 0 and answers[0] == metrics.NO_CLASS and len(answers) > 1:
         raise TokenrtError(
@@ -85,8 +89,8 @@ def _count(seen: Seen) -> Seen:
 
 
 def fresh_runs(
-    images: Iterator[Seen], run_length: int, calibrated: Collection[str], left_out: list[str]
-) -> Iterator[list[Seen]]:
+    images: Iterator[ScoredImage], run_length: int, calibrated: Collection[str], left_out: list[str]
+) -> Iterator[list[ScoredImage]]:
     """Group the images into runs. A run with a calibration image goes to `left_out` instead."""
     while run := list(islice(images, run_length)):
         if any(seen.fingerprint in calibrated for seen in run):
@@ -107,12 +111,12 @@ class Tally:
         self.by_class = np.zeros((bundles, 3, classes), np.int64)
         self.class_images = np.zeros(classes, np.int64)
 
-    def add(self, run: Sequence[Seen]) -> None:
+    def add(self, run: Sequence[ScoredImage]) -> None:
         self.runs.append((np.sum([seen.agreement for seen in run], 0), len(run)))
         for seen in run:
             self._add(seen)
 
-    def _add(self, seen: Seen) -> None:
+    def _add(self, seen: ScoredImage) -> None:
         assert seen.counts is not None
         self.is_labelled = seen.truth is not None
         if self.is_labelled:

@@ -12,7 +12,7 @@ DEADLINE = 0.005  # seconds that a frame waits for those of other cameras
 def batches(
     lanes: Sequence[Lane], largest: Callable[[], int], changed: Event
 ) -> Iterator[list[Lane]]:
-    """A lane is listed once for each frame that it has waiting. The longest unserved go first."""
+    """Yields a lane for each frame of a batch. Lanes that have waited longest come first."""
     deadline = None
     while True:
         changed.clear()

@@ -23,7 +23,7 @@ class Timeline:
         self._stamp: float | None = None
 
     def reconnect(self) -> None:
-        """The next time stamp has nothing to do with the last."""
+        """Forget the last time stamp, since a new connection starts its own."""
         self._stamp = None
 
     def place(self, stamp: float | None, arrived: float) -> float:

@@ -28,7 +28,7 @@ from tokenrt.video.sinks import (
 )
 from tokenrt.video.style import Paints
 
-SEGMENT_SECONDS = 600  # with KEEP alone
+SEGMENT_SECONDS = 600  # the default when KEEP is given without SEGMENT
 
 
 def keeper_of(cap: int | None, outputs: Sequence[Outputs]) -> Keeper:
@@ -43,7 +43,7 @@ def keeper_of(cap: int | None, outputs: Sequence[Outputs]) -> Keeper:
 
 @dataclass(frozen=True)
 class Destinations:
-    """One source's."""
+    """The files, folders and server that one source writes to."""
 
     outputs: Outputs
     source: Source
@@ -66,7 +66,7 @@ class Destinations:
         return found
 
     def keep_earlier_files(self) -> None:
-        """For a run that was cut short, whose part must not replace a whole."""
+        """Rename earlier outputs, so that a run that was cut short does not replace them."""
         for path in set(self.outputs.paths).difference(self.outputs.segmented):
             _set_aside(path)
 
@@ -113,7 +113,7 @@ def _set_aside(path: Path) -> None:
 
 
 def _empty(folder: Path) -> None:
-    """File by file: the folder holds this run's claim, and may be a mount point."""
+    """Move an earlier run's files aside. The folder stays, since it may be a mount point."""
     if held := [each for each in folder.iterdir() if not is_claim(each)]:
         folder = folder.resolve()
         kept = _unused(folder.with_name(f"{folder.name}.{n}") for n in itertools.count(1))

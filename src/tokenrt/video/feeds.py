@@ -28,7 +28,7 @@ class Feed:
     rate: float
     count: int | None
     damage: Damage = field(default_factory=Damage)
-    has_time_stamps: bool = False  # a live stream's own, by which its bursts can be spread out
+    has_time_stamps: bool = False  # if so, a live stream's bursts are spread out by them
     longest_gap: float = LONGEST_GAP
 
 
@@ -61,7 +61,7 @@ def open_network(address: str, resolution: Resolution | None) -> Feed | None:
             return feed
     gap = LONGEST_GAP
     video = Video(address, (2 * LONGEST_GAP, gap))
-    if video.comes_in_segments:  # whose silences are as long as a segment, and mean nothing
+    if video.comes_in_segments:  # it is silent between segments, so it needs a longer timeout
         video.close()
         gap = SEGMENTED_TIMEOUT
         video = Video(address, (2 * LONGEST_GAP, gap))
@@ -98,7 +98,7 @@ def _in_hardware_first(video: Video, pipeline: str) -> Iterator[Picture]:
 
 
 def _is_shown_as_stored(path: Path) -> bool:
-    """The hardware pipeline knows no display matrix, and no pixels but square ones."""
+    """Whether it has no rotation and square pixels, as the hardware pipeline assumes."""
     video = Video(path)
     try:
         frame = next(video.frames(), None)
@@ -131,5 +131,5 @@ def _can_decode_in_hardware() -> bool:
 
 
 def _silence_opencv() -> None:
-    """Its logs repeat our errors, and would print a stream's password."""
+    """OpenCV's logs repeat our errors, and would print a stream's password."""
     getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # it moved in OpenCV 4.13

@@ -23,7 +23,7 @@ class Frame:
     time: float  # seconds into a file, or Unix time for a live source
     file: str | None = None  # for images, the path below the source's folder
     arrived: float = field(default_factory=perf_counter)
-    source: str = ""  # its name
+    source: str = ""  # the source's name
     position: float | None = None  # seconds into a live stream that has time stamps of its own
 
 
@@ -39,7 +39,7 @@ class Source:
     count: int | None = None
     files: tuple[Path, ...] = ()
     damage: Damage = field(default_factory=Damage)  # grows as it is read
-    release: Callable[[], None] = lambda: None  # of a camera that was opened and never read
+    release: Callable[[], None] = lambda: None  # closes a camera that was opened and never read
     # The fields above that are known only once `frames` has connected, such as `live` for HTTP.
     learned: dict[str, Any] = field(default_factory=dict)
     longest_gap: float = LONGEST_GAP  # seconds with no frame, after which it has stalled

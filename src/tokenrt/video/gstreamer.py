@@ -11,9 +11,7 @@ from tokenrt.utils.urls import without_secrets
 
 Resolution = tuple[int, int]  # width, height
 
-SCALER = (
-    "nvvidconv interpolation-method=4"  # Smart, a filter; unless told, it takes the nearest pixel
-)
+SCALER = "nvvidconv interpolation-method=4"  # its Smart filter; the default is nearest neighbour
 CSI_DEFAULTS = {"width": 1280, "height": 720, "rate": 30, "flip": 0}
 
 
@@ -76,7 +74,7 @@ def files_read_by(pipeline: str) -> tuple[Path, ...]:
 
 
 def with_sink(pipeline: str) -> str:
-    """Ours replaces the user's, to which OpenCV would also hand RGBA or NV12 as if it were BGR."""
+    """End the pipeline in our BGR sink. With the user's own, OpenCV could take NV12 for BGR."""
     sink = f"! videoconvert ! {_to_opencv(None, is_live_pipeline(pipeline))}"
     replaced, found = re.subn(r"!\s*appsink(\s+[\w-]+=\S+)*", sink, pipeline, count=1)
     return replaced if found else f"{pipeline} {sink}"

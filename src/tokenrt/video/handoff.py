@@ -34,7 +34,7 @@ class Handoff(Generic[Item]):
         return self.is_closed and not self._items
 
     def put(self, item: Item) -> bool:
-        """False once closed."""
+        """Returns False if the queue is closed."""
         with self._changed:
             self._changed.wait_for(lambda: self.is_closed or self.room)
             if self.is_closed:
@@ -47,13 +47,13 @@ class Handoff(Generic[Item]):
             return True
 
     def close(self) -> None:
-        """What is already here can still be taken."""
+        """Take no more items. Those that are waiting can still be taken out."""
         with self._changed:
             self.is_closed = True
             self._notify()
 
     def get(self) -> Item | None:
-        """None once it is spent."""
+        """Waits for an item. Returns None once the queue is closed and empty."""
         with self._changed:
             self._changed.wait_for(lambda: self.is_closed or self._items)
             item = self._items.popleft() if self._items else None

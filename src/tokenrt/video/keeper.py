@@ -64,7 +64,7 @@ class _Segment:
 
 @dataclass(eq=False)
 class _Disk:
-    """Only its own outputs touch it, so one that stalls holds up no other."""
+    """One file system. Only outputs on it touch it, so a stalled disk holds up no other."""
 
     used: int = 0  # bytes of segments
     condemned: deque[_Segment] = field(default_factory=deque)
@@ -76,13 +76,13 @@ class _Disk:
     last_free: int = 0
 
     def room(self, place: Path) -> int:
-        """For segments, with those that it holds."""
+        """The bytes that segments may take here, counting those that are already stored."""
         free = shutil.disk_usage(place).free
         self.owed, self.last_free = max(0, self.owed - max(0, free - self.last_free)), free
         return self.used + free + self.owed
 
     def delete_condemned(self, place: Path) -> bool:
-        """True if there were any."""
+        """Delete the segments that are marked. Returns whether there were any."""
         if not self.condemned:
             return False
         self.room(place)  # `room` then sees what comes free, apart from what is written
@@ -173,7 +173,7 @@ class Keeper:
 
 
 class Segments:
-    """One output, as a sink."""
+    """A sink that splits one output into numbered segments."""
 
     def __init__(
         self,

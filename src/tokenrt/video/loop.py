@@ -29,7 +29,7 @@ from tokenrt.video.window import Window
 
 OnResult = Callable[[Frame, Result], object]
 Draw = Callable[[np.ndarray, Frame, Result], object]
-STUCK_SECONDS = 12  # that a capture is waited for, since it may be stuck in a dead stream
+STUCK_SECONDS = 12  # how long a stop waits for a capture that is stuck in a dead stream
 
 
 @overload
@@ -67,7 +67,7 @@ def run(
     confidence: bool = False,
     min_confidence: float = 0,
 ) -> Summary | list[Summary]:
-    """Until each source ends or has done `limit` frames, `on_result` returns False, or Ctrl-C.
+    """Run until each source ends or gives `limit` frames, `on_result` returns False, or Ctrl-C.
 
     `draw(picture, frame, result)` may draw on the picture before it is shown and recorded.
     """
@@ -169,7 +169,7 @@ class _Loop:
             say(f"The live page is at {displays.enter_context(closing(page)).url}")
 
     def _start(self, work: Callable[[], None], own: Lane | None) -> Thread:
-        """A failure ends its own lane; one with no lane, or no cause to name, ends them all."""
+        """Run `work` on a thread. A known error ends only its `own` lane; any other ends all."""
 
         def guarded() -> None:
             try:
@@ -203,7 +203,7 @@ class _Loop:
         return self.paints[model.manifest.id] if self.needs_pictures else None
 
     def _present(self) -> None:
-        """On the calling thread, where windows must live and Ctrl-C arrives."""
+        """Draw and hand on results. It runs on the calling thread, which windows need."""
         counts = [self.limit or lane.source.count or 0 for lane in self.lanes]
         total = sum(counts) if all(counts) else None
         for lane, frame, given, result in progress(self._results(), "frames", total):

@@ -16,7 +16,7 @@ from tokenrt.video.handoff import Handoff
 from tokenrt.video.summary import Summary
 
 WAITING_PICTURES, WAITING_RESULTS = 8, 64  # past these, an output loses its oldest
-STALL_SECONDS = 2.0  # in one write
+STALL_SECONDS = 2.0  # a write that takes this long has stalled
 # Seconds, when stopping: for a stream to take all that is left, and for one write to a file.
 STREAM_PATIENCE, FILE_PATIENCE = 4.0, 30.0
 RETRY_SECONDS = 1.0
@@ -29,8 +29,8 @@ class Destination:
     open: Callable[[ExitStack], Sink]  # the stack closes what was opened
     takes_pictures: bool
     is_stream: bool  # its reader is another program, which may never read again
-    can_reopen: bool = False  # after a failure, without harm to what it has written
-    release: Callable[[], None] = lambda: None  # of what outlives a reopening
+    can_reopen: bool = False  # it can be opened again after a failure, and lose nothing
+    release: Callable[[], None] = lambda: None  # frees what is kept from one opening to the next
 
 
 class Outlet:
@@ -43,7 +43,7 @@ class Outlet:
         self._given = self.written = 0
         self._busy_since: float | None = None
         self._has_told_of_stall = False
-        self.failure: BaseException | None = None  # until a write succeeds again
+        self.failure: BaseException | None = None  # cleared when a write succeeds again
         self._thread = Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -92,7 +92,7 @@ class Outlet:
             self._summary.unwritten[self.destination.name] = lost
 
     def raise_failure(self) -> None:
-        """After `finish`. A server that was reached and is now away has failed nobody."""
+        """Call it after `finish`. A server that took frames and is now away is not an error."""
         is_only_away = self.destination.is_stream and self.destination.can_reopen and self.written
         if self.failure and not is_only_away:
             raise self.failure

@@ -90,7 +90,7 @@ class Outputs:
         }
 
     def of_each(self, sources: Sequence[Source]) -> list["Outputs"]:
-        """With several, each name gains the source's own, or its place in the list."""
+        """The outputs of each source. With several, each path gets the source's name or number."""
         if len(sources) == 1:
             return [self]
         if (out := self.named_paths.get("out")) and is_stream(out) and out != Path(os.devnull):
@@ -114,7 +114,7 @@ class Outputs:
 
     @contextmanager
     def claimed(self, sources: Sequence[Source], limit: int | None) -> Iterator[None]:
-        """Checked, and this run's alone."""
+        """Check the outputs, and lock them so that no other run can write to them."""
         self.check(sources, limit)
         with ExitStack() as claims:
             for own in self.of_each(sources):
@@ -159,7 +159,7 @@ def _is_folder(out: Path) -> bool:
 
 
 def _is_ours(path: Path, output: str) -> bool:
-    """A frame or a segment of an earlier run, or what its kill left."""
+    """Whether an earlier run wrote this: a frame, a segment or an unfinished file."""
     frame = "[0-9]{6,}" + re.escape(FRAME_SUFFIXES[output])
     return bool(re.fullmatch(rf"{frame}|segment-[0-9]{{6,}}|\.(partial|writing)-.*", path.name))
 

@@ -24,7 +24,7 @@ def draw_result(
     has_legend: bool,
     mark: str,
 ) -> np.ndarray:
-    """A new BGR image."""
+    """Returns a new BGR image: the frame with its result drawn on it."""
     if not result.is_mask:
         picture = as_bgr(image)
         if picture is image:

@@ -24,7 +24,7 @@ from tokenrt.video.metrics import metrics_of
 from tokenrt.video.overlay import legend
 from tokenrt.video.style import Paints
 
-FAREWELL_SECONDS = 0.6  # in which viewers learn that it has ended, and was not killed
+FAREWELL_SECONDS = 0.6  # the page stays up this long, so viewers see that the run has ended
 
 
 class LivePage:
@@ -110,10 +110,10 @@ class _Viewer(BaseHTTPRequestHandler):
                 self.send_error(404)
 
     def log_message(self, format: str, *args: object) -> None:
-        """Requests would bury the summary."""
+        """Log nothing, since a line for each request would bury the summary."""
 
     def _names_this_machine(self) -> bool:
-        """Another site's name for our address would let its scripts watch the camera."""
+        """Check the Host header, so that no other site can watch the camera by DNS rebinding."""
         with suppress(ValueError):
             host = urlsplit(f"//{self.headers.get('Host', '')}").hostname or ""
             own = socket.gethostname().lower()

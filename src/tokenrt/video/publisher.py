@@ -78,7 +78,7 @@ def _start_child() -> subprocess.Popen[bytes]:
 
 
 class FilePublisher:
-    """Viewers watch a file at its own speed, and it does not wait for a server that is away."""
+    """Publishes a file at its real speed. While the server is away, frames are skipped."""
 
     def __init__(self, destination: Destination) -> None:
         self._outlet, self._epoch = Outlet(destination, Summary()), 0.0

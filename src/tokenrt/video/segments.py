@@ -27,7 +27,7 @@ def series_of(segment: Path) -> Series | None:
 
 
 def earlier_segments(outputs: Iterable[Path]) -> dict[Path, dict[int, Path]]:
-    """Each output's, by rising number. Many outputs may share a folder, so it is listed once."""
+    """Each output's segments, by rising number. A folder that several share is listed once."""
     firsts = {output: segment_path(output, 0) for output in outputs}
     held: dict[Series | None, list[tuple[int, Path]]] = defaultdict(list)
     for folder in filter(Path.is_dir, {first.parent for first in firsts.values()}):

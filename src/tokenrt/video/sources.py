@@ -38,7 +38,7 @@ Connect = Callable[[], Feed | None]
 
 @dataclass(frozen=True)
 class _Patience:
-    """With a live source."""
+    """How long a lost live source is tried again."""
 
     seconds: float
     from_the_start: bool  # one that is not there yet is waited for, and is no error
@@ -49,7 +49,7 @@ def open_sources(
     resolution: Resolution | None = None,
     retry: float | None = None,
 ) -> list[Source]:
-    """Each has a name of its own. Among several, a camera that is dead holds up no other."""
+    """Open the sources, each under a unique name. A dead camera holds up none of the others."""
     if not 1 <= len(sources) <= MOST_SOURCES:
         raise TokenrtError(f"There are {len(sources)} sources; give 1 to {MOST_SOURCES}.")
     opened: dict[str, Source] = {}
@@ -235,7 +235,7 @@ class _Stream:
 
 
 def _file_frames(feed: Feed) -> Iterator[Frame]:
-    """Timed by their stamps, since phones vary their rate."""
+    """Frames are timed by their time stamps, since a phone's frame rate varies."""
     seconds = -1 / feed.rate
     with closing(feed):
         for index, (image, stamp) in enumerate(feed.pictures):

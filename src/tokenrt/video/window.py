@@ -42,7 +42,7 @@ class Window:
         cv2.imshow(self._title, picture)
 
     def is_dismissed(self) -> bool:
-        """By q, Escape or its close button. This also lets the window redraw."""
+        """Whether q, Escape or the close button was pressed. This also lets the window redraw."""
         if not self._shown:
             return False
         if cv2.waitKey(1) & 0xFF in (ord("q"), ESCAPE):

@@ -55,7 +55,7 @@ class Rehearsal:
         except TokenrtError:  # another thread spoilt the capture
             return median(microseconds(enqueue, self._stream, REPLAYS) for _ in range(SAMPLES))
 
-    def levels_off(self, is_tinted: bool, is_mapped: bool) -> int:
+    def max_difference(self, is_tinted: bool, is_mapped: bool) -> int:
         """The largest difference from the CPU's result, in grey levels."""
         expected = preprocess(self._noise, self._manifest.fit, self._manifest.size)
         resized = np.empty(expected.shape, np.uint8)
