@@ -17,6 +17,7 @@ from tokenrt.graphs.nodes import lengths, producer, sole_reader
 MULTIPLY_ADDS_PER_BYTE = 200  # in INT8; FP16 does half as many
 LAUNCH = 300_000  # a launch takes as long as moving this many bytes
 TINY_SHARE = 0.002  # of the multiply-adds
+MANY_WEIGHTS = 4 * LAUNCH  # a layer with more is bound by reading them, however few its rows
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,11 @@ class Costs:
         """The layers that are worth running in INT8."""
         least = TINY_SHARE * sum(layer.multiply_adds for layer in self.layers.values())
         # A small layer gains nothing by itself. A convolution may, by keeping its neighbours INT8.
-        small = {name for name, layer in self.layers.items() if layer.multiply_adds < least}
+        small = {
+            name
+            for name, layer in self.layers.items()
+            if layer.multiply_adds < least and layer.weight.size < MANY_WEIGHTS
+        }
         convolutions = _unfused_convolutions(self.layers)
         int8 = {name for name, layer in self.layers.items() if layer.can_be_int8}
         int8 -= small.difference(convolutions) | self.stacked

@@ -1,5 +1,6 @@
 """The rewritten FP32 graph at a given precision."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import onnx
@@ -17,12 +18,15 @@ from tokenrt.graphs.nodes import prune
 from tokenrt.graphs.protos import to_model
 from tokenrt.types import Precision
 
+WORTH_EXPLAINING = 0.05  # the share of multiply-adds that is not INT8
+
 
 @dataclass(frozen=True)
 class Lowered:
     model: onnx.ModelProto
     layers: list[LayerSummary]
     unfused: list[str]
+    why_not_int8: str
 
 
 def lower(rewritten: bytes, precision: Precision, calibration: Calibration) -> Lowered:
@@ -47,11 +51,38 @@ def lower(rewritten: bytes, precision: Precision, calibration: Calibration) -> L
         LayerSummary(name, types[name], each.multiply_adds, calibration.sensitivity.get(name))
         for name, each in layers.items()
     ]
+    why = _why_not_int8(summary, layers, calibration) if precision == "int8" else ""
     model = close_graph(opened)
     outside = (node for node in opened.graph.nodes if group_of(node) not in opened.groups)
     if any(layer_of(node) in keep_fp32 for node in outside):
         model.metadata_props.add(key=KEEPS_FP32)
-    return Lowered(model, summary, unfused)
+    return Lowered(model, summary, unfused, why)
+
+
+def _why_not_int8(
+    summary: list[LayerSummary], layers: dict[str, GraphLayer], calibration: Calibration
+) -> str:
+    """Empty if nearly all of the work is INT8."""
+
+    def reason(layer: LayerSummary) -> str:
+        if layer.precision == "fp32":
+            return "is kept in FP32"
+        if not layers[layer.name].can_be_int8:
+            return "is in grouped layers, which get no tensor cores"
+        if calibration.custom:
+            return "is as the precision file says"
+        if layer.sensitivity is not None:
+            return "fell back to FP16 to keep accuracy, which MAX_DROP can trade"
+        return "is in layers so small that converting to INT8 would cost more than it saves"
+
+    total, shares = sum(each.multiply_adds for each in summary), defaultdict[str, float](float)
+    for layer in (each for each in summary if each.precision != "int8"):
+        shares[reason(layer)] += layer.multiply_adds / total
+    if sum(shares.values()) < WORTH_EXPLAINING:
+        return ""
+    largest = sorted(shares.items(), key=lambda each: -each[1])
+    parts = "; ".join(f"{share:.1%} {text}" for text, share in largest if share >= 0.0005)
+    return f"Of the multiply-adds, {parts}."
 
 
 def quantised_only(rewritten: bytes, calibration: Calibration) -> onnx.ModelProto:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 from msgspec.structs import replace
@@ -26,6 +27,7 @@ RUINOUS_NOISE = 0.12  # above this, layers fall back whatever they cost
 # bearable noise. A segmenter bears more, since noise only moves the edges in its mask.
 SMALL_ALLOWANCE, LARGE_ALLOWANCE = 0.05, 0.15
 BEARABLE_IN_MASKS, BEARABLE_IN_LABELS = 0.08, 0.05
+WORTH_PAYING = 0.8  # the large allowance must cut the noise to this share of the small one's
 REFINED_LAYERS = 6
 WORTH_WIDENING = 0.7  # wider ranges must cut the probe's tolerance to this share of what it was
 TRIAL_MULTIPLY_ADDS = 4e10  # the work in one trial, which sets how many images it runs
@@ -89,21 +91,22 @@ def calibrate(
     order = fallback_order(calibration, costs)
     trials = Trials(rewritten, calibration, images[: 2 * _images_per_trial(layers)])
 
-    def noise_with_fp16(names: list[str]) -> float:
-        noise = trials.noise(with_fp16_fallback(calibration.choices, names))
+    @cache
+    def noise_with_fp16(*names: str) -> float:
+        noise = trials.noise(with_fp16_fallback(calibration.choices, list(names)))
         say(f"  With {len(names)} more layers in FP16, the logits have {noise:.1%} noise.")
         return noise
 
     bearable = BEARABLE_IN_MASKS if trials.reference.ndim == 4 else BEARABLE_IN_LABELS
-    for allowance, most_noise in ((SMALL_ALLOWANCE, bearable), (LARGE_ALLOWANCE, RUINOUS_NOISE)):
-        cheap = affordable(calibration, costs, allowance)
-        if noise_with_fp16(cheap) <= most_noise:
-            order = cheap
-            target = QUIET_NOISE
-            break
-    else:
+    cheap, dearer = (affordable(calibration, costs, x) for x in (SMALL_ALLOWANCE, LARGE_ALLOWANCE))
+    noise, target = noise_with_fp16(*cheap), QUIET_NOISE
+    if noise <= bearable:
+        order = cheap
+    elif (less := noise_with_fp16(*dearer)) > RUINOUS_NOISE:
         target = RUINOUS_NOISE
-    count = fewest(len(order), lambda count: noise_with_fp16(order[:count]) <= target)
+    else:
+        order = cheap if WORTH_PAYING * noise < less and noise <= RUINOUS_NOISE else dearer
+    count = fewest(len(order), lambda count: noise_with_fp16(*order[:count]) <= target)
     calibration = calibration.choosing(with_fp16_fallback(calibration.choices, order[:count]))
     calibration = fall_back_for_probe(rewritten, calibration, probe)
     return replace(calibration, verdict=describe_agreement(rewritten, results, calibration, images))

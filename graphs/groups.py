@@ -4,6 +4,7 @@ Calibration works on the open form, so a layer is quantised by one piece of code
 A node in a group is named `layer@group/role`, where `layer` may be empty.
 """
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from onnx import helper
 from tokenrt.bundle.fused import DOMAIN, fused_nodes, inline
 from tokenrt.graphs.nodes import add_node, prune
 from tokenrt.graphs.protos import describe, infer_shapes, to_model
+
+LARGE_GRAPH_BYTES = 100_000_000
 
 
 @dataclass
@@ -107,6 +110,8 @@ def prefix_of(node: gs.Node) -> str:
 
 
 def open_graph(content: bytes) -> OpenGraph:
+    if len(content) > LARGE_GRAPH_BYTES:  # earlier graphs are cycles, and each holds its weights
+        gc.collect()
     model = onnx.load_from_string(content)
     fused = fused_nodes(model)
     inputs = {node.name: list(node.input) for node in model.graph.node if node.name in fused}

@@ -12,7 +12,7 @@ from tokenrt.backends.cpu import open_session
 from tokenrt.graphs.groups import Definition, Group, OpenGraph, group_of, layer_of
 from tokenrt.graphs.nodes import LAYOUT_OPS, is_among, lengths, nodes_between, prune, replace_tensor
 from tokenrt.graphs.protos import infer_shapes, to_model
-from tokenrt.plugins.matching import PICKS, Match, NearMissError
+from tokenrt.plugins.matching import PICKS, FarMissError, Match, NearMissError
 
 TOLERANCE = 1e-3
 
@@ -22,6 +22,7 @@ class Miss:
     kind: str
     cause: str
     remedy: str
+    is_far: bool = False
 
 
 @dataclass
@@ -56,7 +57,8 @@ def fuse(graph: gs.Graph) -> tuple[OpenGraph, Findings]:
                     continue
                 group, output = _checked_definition(graph, match, name)
             except Exception as error:  # a fault in a pattern costs only speed
-                findings.misses.setdefault(anchor, _miss(kind, error))
+                if anchor not in findings.misses or findings.misses[anchor].is_far:
+                    findings.misses[anchor] = _miss(kind, error)
                 prune(graph)
                 continue
             _replace(opened, match, name, group, output)
@@ -68,13 +70,15 @@ def fuse(graph: gs.Graph) -> tuple[OpenGraph, Findings]:
 
 def _miss(kind: str, error: Exception) -> Miss:
     if isinstance(error, NearMissError):
-        return Miss(kind, str(error), error.remedy)
+        return Miss(kind, str(error), error.remedy, isinstance(error, FarMissError))
     cause = f"tokenrt's pattern failed with {type(error).__name__}"
     return Miss(kind, cause, "report this, with the ONNX file")
 
 
 def _checked_definition(graph: gs.Graph, match: Match, name: str) -> tuple[Group, gs.Tensor]:
     """Adds the fused op's nodes beside those that it replaces. Nothing reads them yet."""
+    if not all(isinstance(length, int) for each in match.sources for length in each.shape[1:]):
+        raise NearMissError("the batch is not its input's first axis", "put the batch first")
     old = nodes_between(match.sources, match.output)
     group, output = match.define(Definition(graph, name))
     new = nodes_between(match.sources, output)

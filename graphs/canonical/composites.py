@@ -14,10 +14,11 @@ from tokenrt.graphs.nodes import (
 
 
 def join_gelu(graph: gs.Graph, node: gs.Node) -> bool:
-    """`x * (1 + erf(x / sqrt 2)) * 0.5`, with its three factors in any order."""
-    if node.op != "Erf":
+    """`x * (1 + erf(x / sqrt 2)) * 0.5` or its tanh form, with the three factors in any order."""
+    if node.op not in ("Erf", "Tanh"):
         return False
-    x = _scaled_by(producer(node.inputs[0]), 2**-0.5)
+    is_exact, before = node.op == "Erf", producer(node.inputs[0])
+    x = _scaled_by(before, 2**-0.5) if is_exact else _under_tanh_gelu(before)
     add = sole_reader(node.outputs[0], "Add")
     if x is None or add is None or not _is_near(add, 1):
         return False
@@ -32,8 +33,31 @@ def join_gelu(graph: gs.Graph, node: gs.Node) -> bool:
             return False
         halves, inputs = halves + (other is not x), inputs + (other is x or is_half_x)
         y = product.outputs[0]
-    replace_tensor(graph, y, add_node(graph, "Gelu", f"{node.name}.gelu", [x]))
+    kind = {} if is_exact else {"approximate": "tanh"}
+    replace_tensor(graph, y, add_node(graph, "Gelu", f"{node.name}.gelu", [x], **kind))
     return True
+
+
+def _under_tanh_gelu(node: gs.Node | None) -> gs.Tensor | None:
+    """x, if the node computes `sqrt(2 / pi) * (x + 0.044715 * x ** 3)`."""
+    inner = _scaled_by(node, (2 / np.pi) ** 0.5)
+    if inner is None or not (add := producer(inner, "Add")):
+        return None
+    for x, term in (add.inputs, add.inputs[::-1]):
+        cube = _scaled_by(producer(term), 0.044715)
+        if cube is not None and _power_of(cube, x) == 3:
+            return x
+    return None
+
+
+def _power_of(tensor: gs.Tensor, x: gs.Tensor) -> float:
+    """The power to which `x` is raised in `tensor`, by Pow or by Muls; NaN if it is no power."""
+    node = producer(tensor, "Pow", "Mul")
+    if tensor is x or node is None:
+        return 1 if tensor is x else np.nan
+    if node.op == "Pow":
+        return 3 if node.inputs[0] is x and _is_near(node, 3) else np.nan
+    return sum(_power_of(each, x) for each in node.inputs)
 
 
 def join_layer_norm(graph: gs.Graph, node: gs.Node) -> bool:

@@ -49,7 +49,7 @@ def convert(
         verdict = "More layers than the stored ranges chose are FP16, so that the probe is strict."
         mended = msgspec.structs.replace(calibration, choices=choices, verdict=verdict)
         return convert(graph, reference, precision, mended, has_random_weights)
-    notes = []
+    notes = [lowered.why_not_int8] if lowered.why_not_int8 else []
     if keep_fp32:
         unfused = f", and {', '.join(lowered.unfused)} native" if lowered.unfused else ""
         notes.append(f"{len(keep_fp32)} nodes would overflow FP16, so they stay FP32{unfused}.")

@@ -2,7 +2,8 @@
 
 import onnx
 
-from tokenrt.graphs.canonical import broadcasts, simplify
+from tokenrt.graphs.canonical import broadcasts, layout, masks, simplify
+from tokenrt.graphs.canonical.unread_tokens import drop_unread_tokens
 from tokenrt.graphs.groups import close_graph, open_graph
 from tokenrt.graphs.protos import infer_shapes
 from tokenrt.pipeline.stages.check import check_images, check_same, input_size, run_logits
@@ -12,7 +13,9 @@ from tokenrt.plugins.fusion import Findings, fuse
 def rewrite(exported: bytes) -> tuple[bytes, Findings]:
     graph = open_graph(exported).graph
     # Not on import: it can change how pixels reach the first layer, and so that layer's ranges.
-    simplify(graph, broadcasts.RULES)
+    simplify(graph, (*broadcasts.RULES, *masks.RULES))
+    drop_unread_tokens(graph)
+    simplify(graph, layout.RULES)
     opened, findings = fuse(graph)
     infer_shapes(graph)
     with opened.rewiring():

@@ -14,4 +14,5 @@ def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) ->
     normalised_linear(planner, layer, x, qkv, node.attributes["epsilon"], Epilogue())
     queries, keys, values = (qkv.columns(at * x.width, x.width) for at in range(3))
     heads, project = int(node.attributes["heads"]), PackedLayer.read(node, "project")
-    attend_and_project(planner, (queries, keys, values), heads, project, x, output)
+    queries, residual = queries.lines(0, output.rows), x.lines(0, output.rows)
+    attend_and_project(planner, (queries, keys, values), heads, project, residual, output)

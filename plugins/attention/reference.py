@@ -23,10 +23,10 @@ def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Te
     qkv = linear(norm(x, constants, "norm", node.attributes["epsilon"]), constants, "qkv")
     queries, keys, values = qkv.chunk(3, 2)
     mixed = attention(queries, keys, values, node.attributes["heads"])
-    return x + linear(mixed, constants, "project")
+    return (x + linear(mixed, constants, "project"))[:, : node.output.shape[0]]
 
 
-def case(width: int, tokens: int, int8: tuple[bool, bool], head: int = 64) -> Case:
+def case(width: int, tokens: int, int8: tuple[bool, bool], head: int = 64, read: int = 0) -> Case:
     random = np.random.default_rng(width)
     constants = {
         **random_norm("norm", width, random),
@@ -34,9 +34,10 @@ def case(width: int, tokens: int, int8: tuple[bool, bool], head: int = 64) -> Ca
         **random_layer("project", (width, width), int8[1], random),
     }
     constants["norm.gain"] /= 2  # logits of a trained model's size
-    port = Port((tokens, width))
-    node = FusedNode(KIND, {"heads": width // head, "epsilon": 1e-6}, [port], port, constants)
-    return Case(f"{KIND} {width} {tokens} {types_title(int8)}", node, reference)
+    attributes, output = {"heads": width // head, "epsilon": 1e-6}, Port((read or tokens, width))
+    node = FusedNode(KIND, attributes, [Port((tokens, width))], output, constants)
+    title = f"{KIND} {width} {tokens} {types_title(int8)}"
+    return Case(f"{title} first {read}" if read else title, node, reference)
 
 
 def cases() -> list[Case]:
@@ -45,4 +46,6 @@ def cases() -> list[Case]:
         *(case(*shape, (int8, int8)) for shape in shapes for int8 in (False, True)),
         case(96, 15, (True, False), head=32),
         case(64, 128, (False, True), head=16),
+        case(64, 21, (True, True), head=32, read=2),
+        case(192, 197, (False, False), read=1),
     ]

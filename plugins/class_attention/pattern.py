@@ -44,6 +44,6 @@ def match(node: gs.Node) -> Match | None:
         parts = [d.node("Reshape", f"{role}_heads", each, shape) for role, each in layers.items()]
         group = Group(KIND, {"heads": count, "asker": asker, "epsilon": epsilon_of(norm)}, [x])
         token = define_tokens(d, "token", x, asker)
-        return group, d.node("Add", "residual", token, heads.define(d, parts, width))
+        return group, d.node("Add", "residual", token, heads.define(d, parts, 1, width))
 
     return Match([x], output, define)

@@ -2,7 +2,6 @@
 
 import numpy as np
 from torch import Tensor
-from torch.nn import functional as F
 
 from tokenrt.bundle.fused import FusedNode
 from tokenrt.bundle.launch_plan import Port
@@ -16,12 +15,11 @@ from tokenrt.plugins.cases import (
     types_title,
 )
 from tokenrt.plugins.class_head import KIND
+from tokenrt.plugins.mlp import reference as mlp
 
 
 def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Tensor:
-    (x,) = inputs
-    y = F.gelu(linear(norm(x, constants, "norm", node.attributes["epsilon"]), constants, "expand"))
-    y = x + linear(y, constants, "project")
+    y = mlp.reference(node, constants, inputs)
     y = norm(y, constants, "last_norm", node.attributes["last_epsilon"])
     return linear(y[:, 0], constants, "head")
 
@@ -29,9 +27,7 @@ def reference(node: FusedNode, constants: Constants, inputs: list[Tensor]) -> Te
 def case(width: int, classes: int, int8: tuple[bool, bool, bool]) -> Case:
     random = np.random.default_rng(width)
     constants = {
-        **random_norm("norm", width, random),
-        **random_layer("expand", (width, 4 * width), int8[0], random),
-        **random_layer("project", (4 * width, width), int8[1], random),
+        **mlp.random_mlp(width, int8, random),
         **random_norm("last_norm", width, random),
         **random_layer("head", (width, classes), int8[2], random),
     }

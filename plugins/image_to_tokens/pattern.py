@@ -2,13 +2,13 @@
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import TensorProto
 
 from tokenrt.graphs.groups import Definition, Group
-from tokenrt.graphs.nodes import constant_operand, integers, is_constant, producer, sole_reader
+from tokenrt.graphs.nodes import constant_operand, is_constant, producer, sole_reader
 from tokenrt.plugins.image_to_tokens import KIND
 from tokenrt.plugins.matching import Match, NearMissError, next_node, require_multiple
 from tokenrt.plugins.matching.linear import as_linear
+from tokenrt.plugins.matching.pixels import Pixels, define_convolution, define_placed_tokens
 from tokenrt.plugins.steps.stem import CHANNELS, POOLING
 
 
@@ -25,12 +25,12 @@ def match(node: gs.Node) -> Match | None:
     first = joined.inputs[0]
     _check_layers(stem, node, patches)
     token = expanded.inputs[0] if (expanded := producer(first, "Expand")) else first
-    if not is_constant(token) or not (pixels := _pixels(stem.inputs[0])):
+    if not is_constant(token) or not (pixels := Pixels.before(stem.inputs[0])):
         raise NearMissError(
             "its class token or its input is used in a way that has no kernel",
             "give the image to the convolution alone, and `expand` the class token",
         )
-    images, centre, scale = pixels
+    images = pixels.images
     width, _, side, _ = patches.inputs[1].shape
     require_multiple(width, 32, "its width")
     for length in images.shape[1:3]:
@@ -44,24 +44,10 @@ def match(node: gs.Node) -> Match | None:
     positions[0, 0] += token.values.ravel()
 
     def define(d: Definition) -> tuple[Group, gs.Tensor]:
-        def convolve(role: str, x: gs.Tensor, conv: gs.Node, stride: int, pad: int) -> gs.Variable:
-            weight = conv.inputs[1].values
-            bias = conv.inputs[2].values if len(conv.inputs) > 2 else np.zeros(len(weight))
-            constants = d.constant(f"{role}.weight", weight), d.constant(f"{role}.bias", bias)
-            shape = {"kernel_shape": weight.shape[2:], "strides": [stride] * 2, "pads": [pad] * 4}
-            return d.node("Conv", role, x, *constants, layer=conv.name, **shape)
-
-        y = d.node("Cast", "float", images, to=TensorProto.FLOAT)
-        y = d.node("Transpose", "channels_first", y, perm=[0, 3, 1, 2])
-        y = d.node("Sub", "centred", y, d.constant("pixels.centre", centre))
-        y = d.node("Mul", "scaled", y, d.constant("pixels.scale", scale))
-        y = d.node("MaxPool", "pool", convolve("stem", y, stem, 2, 3), layer=node.name, **POOLING)
-        y = d.node("Reshape", "flat", convolve("patches", y, patches, side, 0), integers(0, 0, -1))
-        y = d.node("Transpose", "to_tokens", y, perm=[0, 2, 1])
-        # The class token is padded in as zeros. Its value was added to the first position.
-        y = d.node("Pad", "class_token", y, integers(0, 1, 0, 0, 0, 0))
-        y = d.node("Add", "placed", y, d.constant("positions", positions))
-        return Group(KIND, {}, [images]), y
+        y = define_convolution(d, "stem", pixels.define(d), stem, 2, 3)
+        y = d.node("MaxPool", "pool", y, layer=node.name, **POOLING)
+        y = define_convolution(d, "patches", y, patches, side, 0)
+        return Group(KIND, {}, [images]), define_placed_tokens(d, y, 1, positions)
 
     return Match([images], output, define)
 
@@ -82,17 +68,3 @@ def _check_layers(stem: gs.Node, pool: gs.Node, patches: gs.Node) -> None:
             "its patches overlap, or are not cut by a convolution",
             "use a convolution whose stride is its size",
         )
-
-
-def _pixels(tensor: gs.Tensor) -> tuple[gs.Tensor, np.ndarray, np.ndarray] | None:
-    """The uint8 images, centre and scale that `(images - centre) * scale` is made from."""
-    nodes = []
-    for op in ("Mul", "Sub", "Transpose", "Cast"):
-        if not (node := producer(tensor, op)):
-            return None
-        nodes.append(node)
-        tensor = node.inputs[0]
-    scale, centre = (node.inputs[1] for node in nodes[:2])
-    if tensor.dtype != np.uint8 or not is_constant(scale) or not is_constant(centre):
-        return None
-    return tensor, centre.values, scale.values

@@ -34,6 +34,10 @@ class NearMissError(Exception):
         self.remedy = remedy
 
 
+class FarMissError(NearMissError):
+    """A miss that a later pattern may explain better."""
+
+
 @dataclass(frozen=True)
 class Match:
     sources: list[gs.Tensor]  # where the matched subgraph starts

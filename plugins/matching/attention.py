@@ -1,6 +1,6 @@
 """Finds multi-head attention around a softmax, for the Attention and ClassAttention patterns."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
@@ -48,19 +48,20 @@ class Heads:
             name = layer.name if len(layer.weight) == width else f"{layer.name}.all_heads"
             name = f"{name}.{at}" if any(each.name == name for each in made) else name
             made.append(measure_linear(name, x, self.tensors[at], TO_ROWS[at]))
-        query = replace(made[0], weight=made[0].weight * self.scale, bias=made[0].bias * self.scale)
-        return [query, *made[1:]]
+        return [made[0].times(self.scale), *made[1:]]
 
-    def define(self, d: Definition, parts: list[gs.Tensor], width: int) -> gs.Variable:
+    def define(
+        self, d: Definition, parts: list[gs.Tensor], queries: int, width: int
+    ) -> gs.Variable:
         """Attention and its projection. `parts` are Q, K and V as (batch, tokens, heads, head)."""
         orders = {"q": (1, 3), "k": (3, 1), "v": (1, 3)}
-        queries, keys, values = (
+        q, k, v = (
             d.node("Transpose", f"{role}_by_head", part, perm=[0, 2, *order])
             for part, (role, order) in zip(parts, orders.items(), strict=True)
         )
-        y = d.node("Softmax", "softmax", d.node("MatMul", "logits", queries, keys), axis=-1)
-        y = d.node("Transpose", "by_token", d.node("MatMul", "mix", y, values), perm=[0, 2, 1, 3])
-        shape = integers(0, self.softmax.inputs[0].shape[2], width)
+        y = d.node("Softmax", "softmax", d.node("MatMul", "logits", q, k), axis=-1)
+        y = d.node("Transpose", "by_token", d.node("MatMul", "mix", y, v), perm=[0, 2, 1, 3])
+        shape = integers(0, queries, width)
         return self.project.define(d, "project", d.node("Reshape", "join", y, shape))
 
 

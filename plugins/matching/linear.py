@@ -39,6 +39,9 @@ class Linear:
         bias = definition.constant(f"{role}.bias", self.bias)
         return definition.node("Add", f"{role}.add", x, bias)
 
+    def times(self, factor: float | np.ndarray) -> "Linear":
+        return replace(self, weight=self.weight * factor, bias=self.bias * factor)
+
     def moved_to(self, graph: gs.Graph, x: gs.Tensor, name: str) -> gs.Variable:
         """Apply the layer to `x`, which is (batch, rows, inputs), outside any fused op."""
         y = add_node(graph, "MatMul", f"{name}.moved", [x, self.weight.astype(np.float32)])

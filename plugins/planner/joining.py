@@ -18,6 +18,7 @@ from tokenrt.plugins.standard.stem import with_pooled_stem
 PLUMBING = {"Cast", "QuantizeLinear", "Reshape", "Transpose", "Slice", "Shape"}
 BACKBONE = {
     "ImageToTokens",
+    "PatchTokens",
     "Stem",
     "Convolution",
     "MaxPool",

@@ -30,22 +30,29 @@ def recognise(graph: TypedGraph, node: NodeProto) -> MatchedOp | None:
 
 
 def plan(planner: Planner, node: FusedNode, inputs: list[View], output: View) -> None:
-    (x,), columns = inputs, dividing(output.width, 64)
+    average_rows(planner, inputs[0], output)
+
+
+def average_rows(planner: Planner, x: View, out: View, operand: View | None = None) -> None:
+    """`operand` is a gain and a shift that are applied to the mean."""
+    columns = dividing(out.width, 64)
     sizes = {"TOKENS": x.rows, "WIDTH": x.width, "ROWS": min(64, power_of_two(x.rows))}
-    grid, arguments = (x.width // columns, 1), {"source": x, "out": output}
-    launch = call("standard.mean:average", grid, arguments, **sizes, COLUMNS=columns)
+    grid, arguments = (x.width // columns, 1), {"source": x, "operand": operand, "out": out}
+    launch = call("standard.mean:average", grid, arguments, **sizes, IMAGE=x.image, COLUMNS=columns)
     planner.steps.append(Step(1, [Tactic([launch])]))
 
 
 @triton.jit
 def average(
     source: tl.tensor,  # (batch, TOKENS, WIDTH)
+    operand: tl.tensor,  # (2, WIDTH), or None
     out: tl.tensor,  # (batch, WIDTH)
     early: tl.tensor,
     SM: tl.constexpr,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
+    IMAGE: tl.constexpr,  # elements from one image of the source to the next
     COLUMNS: tl.constexpr,
 ) -> None:
     image, columns = tl.program_id(2), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -53,9 +60,12 @@ def average(
     await_inputs(early, SM)
     for first in range(0, TOKENS, ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]
-        places = source + (image * TOKENS + rows) * WIDTH + columns[None, :]
+        places = source + image * IMAGE + rows * WIDTH + columns[None, :]
         total += tl.load(places, rows < TOKENS, 0.0).to(tl.float32)
-    tl.store(out + image * WIDTH + columns, as_stored(tl.sum(total, 0) / TOKENS, out))
+    mean = tl.sum(total, 0) / TOKENS
+    if operand is not None:
+        mean = mean * tl.load(operand + columns) + tl.load(operand + WIDTH + columns)
+    tl.store(out + image * WIDTH + columns, as_stored(mean, out))
 
 
 RECOGNISERS = [recognise]

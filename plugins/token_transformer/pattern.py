@@ -1,7 +1,5 @@
 """Finds VT's transformer from its softmax over the tokens, and defines it."""
 
-from dataclasses import replace
-
 import onnx_graphsurgeon as gs
 
 from tokenrt.graphs.groups import Definition, Group
@@ -50,7 +48,7 @@ def match(node: gs.Node) -> Match | None:
     project = expect_linear(next_node(activation.outputs[0]), "what follows its ReLU")
     for inner in (key, expand):
         require_multiple(len(inner.bias), 32, "an inner width")
-    key = replace(key, weight=key.weight * scale, bias=key.bias * scale)
+    key = key.times(scale)
 
     def define(d: Definition) -> tuple[Group, gs.Tensor]:
         y = define_norm(d, "norm", x, norm)

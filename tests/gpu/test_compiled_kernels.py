@@ -4,19 +4,19 @@ import os
 
 import pytest
 
-from tests.support.kernel_cases import QUICK, STANDARD, by_title
+from tests.support.kernel_cases import QUICK, STANDARD, VIT, by_title
 from tokenrt.plugins.check import REPEATS, all_cases, case_checks, run_twins, twins_miss
 from tokenrt.plugins.testing import standard_cases as standard
 from tokenrt.plugins.testing.torch_ops import open_gpu
 
-SMALL = QUICK + STANDARD
+SMALL = QUICK + STANDARD + VIT
 EVERYWHERE = [
     QUICK[1],
     QUICK[4],
     QUICK[9],
     standard.convolution((128, 9, 15), 128, 3, 1, (True,) * 3),
 ]
-ON_ORIN = [QUICK[at] for at in (0, 5, 13, 15)] + STANDARD[2:5] + STANDARD[9:11]
+ON_ORIN = [QUICK[at] for at in (0, 5, 13, 15)] + STANDARD[2:5] + STANDARD[9:11] + VIT[:3]
 
 
 @pytest.fixture(scope="module")

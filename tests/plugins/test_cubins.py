@@ -25,7 +25,7 @@ SHIPPED = (
 )
 NO_PRODUCT = (
     *("merge_spans", "normalise", "mix", "max_pool", "lay_out_pixels", "pass_class_token"),
-    *("class_map", "enlarge", "convert", "average", "channels_first"),
+    *("class_map", "enlarge", "convert", "average", "channels_first", "lay_out_patches"),
 )
 
 

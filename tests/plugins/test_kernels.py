@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.interpreter import INTERPRETER, interpreted
-from tests.support.kernel_cases import QUICK, STANDARD, by_title
+from tests.support.kernel_cases import QUICK, STANDARD, VIT, by_title
 from tests.support.memory_accesses import Accesses
 from tests.support.mixed_runs import run_nodes, run_with_kernels
 from tokenrt.bundle import GRAPH
@@ -27,7 +27,8 @@ WATCHED = [QUICK[at] for at in (1, 3, 4, 5, 7, 8, 9, 12, 15)] + STANDARD
 
 @pytest.mark.parametrize(
     "case",
-    by_title(QUICK[7::3] + STANDARD[::3]) + by_title(QUICK + STANDARD + WIDTHS, pytest.mark.slow),
+    by_title(QUICK[7::3] + STANDARD[::3])
+    + by_title(QUICK + STANDARD + VIT + WIDTHS, pytest.mark.slow),
 )
 def test_every_tactic_matches_float64_at_batch_1_and_3(case):
     """gpu/test_compiled_kernels.py checks the compiled kernels, and at full size."""
@@ -75,7 +76,9 @@ def test_the_huge_values_do_overflow_fp16():
         assert not case.expected(case.inputs(1), torch.float16).isfinite().all()
 
 
-@pytest.mark.parametrize("case", by_title(WATCHED) + by_title(WIDTHS, pytest.mark.slow))
+@pytest.mark.parametrize(
+    "case", by_title(WATCHED + VIT[:2]) + by_title(WIDTHS + VIT[2:], pytest.mark.slow)
+)
 def test_programs_keep_to_their_own_memory_and_wait_before_they_touch_it(case, monkeypatch):
     accesses, op, inputs = Accesses(monkeypatch), interpreted(case.node), case.inputs(3)
     for choices in op.every_tactic():

@@ -8,8 +8,11 @@ from tokenrt.plugins.class_head.reference import case as class_head
 from tokenrt.plugins.class_tokens.reference import case as class_tokens
 from tokenrt.plugins.image_to_tokens.reference import case as image_to_tokens
 from tokenrt.plugins.leff.reference import case as leff
+from tokenrt.plugins.mlp.reference import case as mlp
+from tokenrt.plugins.patch_tokens.reference import case as patch_tokens
 from tokenrt.plugins.projector.reference import case as projector
 from tokenrt.plugins.testing import standard_cases as standard
+from tokenrt.plugins.token_head.reference import case as token_head
 from tokenrt.plugins.token_transformer.reference import case as token_transformer
 from tokenrt.plugins.tokenizer.reference import case as tokenizer
 
@@ -50,6 +53,13 @@ STANDARD = [
     standard.class_map((11, 5, 7), 4),
     standard.class_map((19, 3, 2), 3, "int32"),
     *standard.small_passes(),
+]
+VIT = [
+    patch_tokens(64, (48, 80), 14, 2, True),
+    token_head("distilled", 96, 45, True),
+    token_head("norm-mean", 96, 45, True),
+    attention(64, 21, (True, True), head=32, read=2),
+    mlp(64, 21, (True, False)),
 ]
 
 
