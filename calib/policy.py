@@ -98,14 +98,18 @@ def calibrate(
         return noise
 
     bearable = BEARABLE_IN_MASKS if trials.reference.ndim == 4 else BEARABLE_IN_LABELS
-    cheap, dearer = (affordable(calibration, costs, x) for x in (SMALL_ALLOWANCE, LARGE_ALLOWANCE))
+    cheap = affordable(calibration, costs, SMALL_ALLOWANCE)
     noise, target = noise_with_fp16(*cheap), QUIET_NOISE
     if noise <= bearable:
         order = cheap
-    elif (less := noise_with_fp16(*dearer)) > RUINOUS_NOISE:
-        target = RUINOUS_NOISE
     else:
-        order = cheap if WORTH_PAYING * noise < less and noise <= RUINOUS_NOISE else dearer
+        dearer = affordable(calibration, costs, LARGE_ALLOWANCE)
+        dearer_noise = noise_with_fp16(*dearer)
+        if dearer_noise > RUINOUS_NOISE:
+            target = RUINOUS_NOISE
+        else:
+            is_worth_it = dearer_noise <= WORTH_PAYING * noise or noise > RUINOUS_NOISE
+            order = dearer if is_worth_it else cheap
     count = fewest(len(order), lambda count: noise_with_fp16(*order[:count]) <= target)
     calibration = calibration.choosing(with_fp16_fallback(calibration.choices, order[:count]))
     calibration = fall_back_for_probe(rewritten, calibration, probe)

@@ -77,6 +77,10 @@ class Probe:
         stored = np.load(io.BytesIO(content))
         return cls(stored["images"], stored["logits"], stored["masks"], float(stored["tolerance"]))
 
+    def batch_of(self, count: int) -> np.ndarray:
+        """Its images, repeated or cut to this many."""
+        return np.resize(self.images, (count, *self.images.shape[1:]))
+
     def mismatch(self, run: Run, largest_batch: int) -> str | None:
         """Why an engine fails, at batch 1 or at its largest; None if it passes."""
         for batch in sorted({1, largest_batch}):

@@ -25,8 +25,7 @@ def layer_table(bundle: Bundle, backend: str) -> Table:
     """For the engine that `backend` runs, at the largest batch."""
     gpu, batch = usable_gpu(), bundle.manifest.batch
     engine = choose_engine(bundle, backend, gpu, retry=False)
-    probe = Probe.decode(bundle.read(PROBE))
-    images = np.resize(probe.images, (batch, *probe.images.shape[1:]))
+    images = Probe.decode(bundle.read(PROBE)).batch_of(batch)
     if engine.backend == "cuda":
         method = "Each step is replayed alone, so its cache is warm and it overlaps with no other."
         times = list(_time_steps(bundle, gpu.sm, engine.record.chosen, images))

@@ -5,8 +5,6 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from tokenrt.bundle import PROBE, Bundle
 from tokenrt.bundle.kernels import read_constants
 from tokenrt.bundle.launch_plan import Join, TacticChoice
@@ -49,7 +47,7 @@ def tune(bundle: Bundle, joins: Sequence[Join], sm: int) -> TacticChoices:
 
 def _tune_here(bundle: Bundle, joins: Sequence[Join], sm: int, limits: Limits) -> TacticChoices:
     probe, constants = Probe.decode(bundle.read(PROBE)), read_constants(bundle)
-    images = np.resize(probe.images, (bundle.manifest.batch, *probe.images.shape[1:]))
+    images = probe.batch_of(bundle.manifest.batch)
     choices = {}
     with cuda_context(), closing(Resources()) as resources:
         launcher, stream = load_kernels(bundle, sm), resources.stream()

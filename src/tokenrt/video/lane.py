@@ -18,7 +18,7 @@ from tokenrt.video.destinations import Destinations
 from tokenrt.video.frames import Drawn, Frame, Source
 from tokenrt.video.handoff import Handoff
 from tokenrt.video.keeper import Keeper
-from tokenrt.video.live_model import Input, LiveModel, Prepared
+from tokenrt.video.live_model import Input, LiveModel, PreparedFrame
 from tokenrt.video.outlet import STREAM_PATIENCE, Outlet
 from tokenrt.video.outputs import Outputs
 from tokenrt.video.style import Paints
@@ -30,7 +30,7 @@ SILENT_SECONDS = 2.0
 class Lane:
     def __init__(self, source: Source, outputs: Outputs, to_infer: Event, to_draw: Event) -> None:
         self.source, self.outputs, self.summary = source, outputs, Summary(source=source.name)
-        self.captured: Handoff[tuple[Frame, Prepared]] = Handoff([to_infer])
+        self.captured: Handoff[tuple[Frame, PreparedFrame]] = Handoff([to_infer])
         self.inferred: Handoff[tuple[Frame, Input, Result]] = Handoff([to_infer, to_draw])
         self.drawn: Handoff[Drawn] = Handoff([to_draw])
         self.outlets: list[Outlet] = []

@@ -15,7 +15,7 @@ from tokenrt.result import Result
 Input = np.ndarray | Staged
 
 
-class Prepared(NamedTuple):
+class PreparedFrame(NamedTuple):
     """A frame's pixels, as one model takes them."""
 
     image: np.ndarray
@@ -51,10 +51,10 @@ class LiveModel:
         if earlier is not model:
             earlier.close()
 
-    def prepare(self, image: np.ndarray) -> Prepared:
+    def prepare(self, image: np.ndarray) -> PreparedFrame:
         model, self._last_image = self.model, image
         try:
-            return Prepared(image, model.stage(image), model)
+            return PreparedFrame(image, model.stage(image), model)
         except TokenrtError:
             if model is self.model:
                 raise
@@ -62,7 +62,7 @@ class LiveModel:
 
     def answer(
         self,
-        frames: Sequence[Prepared],
+        frames: Sequence[PreparedFrame],
         confidence: bool,
         min_confidence: float,
         paint_of: Callable[[Model], Paint | None],
